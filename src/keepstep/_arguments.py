@@ -1,0 +1,93 @@
+"""Checks of user-supplied arguments, with errors that name the argument and what it accepts."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+import reprlib
+from datetime import timedelta
+
+from keepstep.errors import ArgumentError, ArgumentTypeError
+
+Duration = str | float | timedelta
+
+_A_DURATION = 'a positive duration such as "90s", "10m", "1h30m" or "02:00:00"'
+_UNITS = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms msec millisecond milliseconds",
+        1.0: "s sec secs second seconds",
+        60.0: "m min mins minute minutes",
+        3600.0: "h hr hrs hour hours",
+        86400.0: "d day days",
+        604800.0: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_TERM = re.compile(rf"({_NUMBER})\s*([a-z]+)(?:,?\s*)")
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+
+
+def wrong(name: str, accepted: str, value: object, *, of_type: bool = False) -> ArgumentError:
+    kind = ArgumentTypeError if of_type else ArgumentError
+    return kind(f"{name} must be {accepted}; got {reprlib.repr(value)}")
+
+
+def whole(name: str, value: object, unit: str, least: int = 1) -> int:
+    accepted = f"a whole number of {unit}, {least} or more"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise wrong(name, accepted, value, of_type=True)
+    if int(value) < least:
+        raise wrong(name, accepted, value)
+    return int(value)
+
+
+def real(name: str, value: object, accepted: str) -> float:
+    """A finite number. Booleans and NaN are not numbers here."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong(name, accepted, value, of_type=True)
+    if not math.isfinite(value):
+        raise wrong(name, accepted, value)
+    return float(value)
+
+
+def positive(name: str, value: object, accepted: str, most: float = math.inf) -> float:
+    number = real(name, value, accepted)
+    if not 0 < number <= most:
+        raise wrong(name, accepted, value)
+    return number
+
+
+def seconds(name: str, value: object, accepted: str = _A_DURATION) -> float:
+    """A positive duration in seconds. A bare number is seconds already."""
+    if isinstance(value, timedelta):
+        parsed: float | None = value.total_seconds()
+    elif isinstance(value, str):
+        parsed = _parse(value.strip().lower())
+    else:
+        parsed = real(name, value, accepted)
+    if parsed is None or not 0 < parsed < math.inf:
+        raise wrong(name, accepted, value)
+    return parsed
+
+
+def is_bare_number(text: str) -> bool:
+    return re.fullmatch(_NUMBER, text.strip()) is not None
+
+
+def _parse(text: str) -> float | None:
+    if is_bare_number(text):
+        return float(text)
+    if clock := _CLOCK.fullmatch(text):
+        days, hours, minutes, rest = (float(part or 0) for part in clock.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + rest
+    total, at = 0.0, 0
+    while at < len(text):
+        term = _TERM.match(text, at)
+        if term is None or term[2] not in _UNITS:
+            return None
+        total += float(term[1]) * _UNITS[term[2]]
+        at = term.end()
+    return total

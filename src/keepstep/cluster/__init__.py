@@ -1,0 +1,1 @@
+"""What the scheduler tells a job: signals and deadlines. Internal."""

@@ -1,0 +1,1 @@
+"""Taking, keeping and reading checkpoints, for any framework. Internal."""

@@ -1,0 +1,101 @@
+"""The memory that snapshots are copied into, laid out as the files they will become."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keepstep.format.dtypes import Bytes
+from keepstep.format.layout import Layout, lay_out
+from keepstep.format.leaves import Leaf, Leaves
+from keepstep.storage.base import PAGE
+
+_MADV_WIPEONFORK = 18
+_HUGE_FROM = 4 << 20
+_SLACK = 1 << 16
+"""Room for a file to grow a little, as ``run.vars`` does, without new memory."""
+
+
+@dataclass(eq=False)
+class Image:
+    """One file, in memory."""
+
+    stem: str
+    layout: Layout
+    memory: Bytes
+    is_parameter: Sequence[bool] = ()
+    touched: bool = False
+    views: Any = None
+    """For the adapter: its typed views of ``memory``, valid as long as this image."""
+
+    def padded(self) -> memoryview:
+        return self.memory[: -(-self.layout.size // PAGE) * PAGE].data
+
+
+CopyIn = Callable[[Image, Sequence[Leaf]], None]
+"""Copies a framework's leaves into an image. NumPy leaves are there already."""
+
+
+class Arena:
+    """Reuses memory and layouts from save to save. Not to be touched while it is being written."""
+
+    def __init__(self) -> None:
+        self._images: dict[str, Image] = {}
+
+    def reserve(self, leaves: Leaves) -> list[Image]:
+        self._images = {
+            stem: self._image(stem, members) for stem, members in leaves.files.items() if members
+        }
+        return list(self._images.values())
+
+    def prefault(self) -> None:
+        """Touch each new page, so that the first copy does not stall on page faults."""
+        for image in self._images.values():
+            if not image.touched:
+                image.memory[: image.layout.size : PAGE] = 0
+                image.touched = True
+
+    def fill(self, leaves: Leaves, copy_in: CopyIn) -> list[Image]:
+        images = self.reserve(leaves)
+        for image in images:
+            members, layout = leaves.files[image.stem], image.layout
+            image.touched = True
+            image.is_parameter = [leaf.is_parameter for leaf in members]
+            image.memory[: len(layout.header)] = np.frombuffer(layout.header, np.uint8)
+            for leaf, (start, stop) in zip(members, layout.spans, strict=True):
+                if isinstance(source := leaf.source, np.ndarray):
+                    image.memory[start:stop].view(source.dtype).reshape(source.shape)[...] = source
+            copy_in(image, members)
+        return images
+
+    def release(self) -> None:
+        self._images = {}
+
+    def _image(self, stem: str, members: Sequence[Leaf]) -> Image:
+        specs = tuple(leaf.spec for leaf in members)
+        old = self._images.pop(stem, None)
+        if old is not None and old.layout.specs == specs:
+            return old
+        layout = lay_out(specs)
+        if old is not None and layout.size <= len(old.memory):
+            return Image(stem, layout, old.memory, touched=old.touched)
+        return Image(stem, layout, _allocate(layout.size + _SLACK))
+
+
+def _allocate(size: int) -> Bytes:
+    region = mmap.mmap(-1, -(-size // PAGE) * PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sys.platform == "linux":
+        # Otherwise each fork of a loader worker makes these pages copy-on-write, and the next
+        # snapshot ten times slower. Unlike MADV_DONTFORK, this leaves the child a valid mapping.
+        with suppress(OSError):
+            region.madvise(_MADV_WIPEONFORK)
+        if size >= _HUGE_FROM:
+            with suppress(OSError):
+                region.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(region, np.uint8)

@@ -1,0 +1,132 @@
+"""The checkpoints of a run: their names, their order, and which are there."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from keepstep._log import warn
+from keepstep.engine.commit import PENDING
+from keepstep.engine.reader import read_manifest
+from keepstep.errors import CorruptCheckpointError
+from keepstep.format.layout import SUFFIX
+from keepstep.format.manifest import MANIFEST, Manifest
+from keepstep.storage.base import Storage
+from keepstep.storage.local import LocalStorage
+
+SET_ASIDE = "set-aside"
+RELISTINGS = 20
+"""How often a reader starts over when a live writer removes what it was reading."""
+
+_NAME = re.compile(r"step-([0-9]{9,19})(?:\.([0-9]{1,9}))?")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint as its manifest describes it."""
+
+    step: int
+    path: Path
+    metrics: Mapping[str, float]
+    epoch: int
+    mid_epoch: bool
+    reason: str
+    created: float
+    size: int
+    diverged: bool
+
+    @classmethod
+    def of(cls, manifest: Manifest, where: str) -> Checkpoint:
+        summary = manifest.summary
+        return cls(
+            step=summary.step,
+            path=Path(where),
+            metrics=dict(summary.metrics),
+            epoch=summary.epoch,
+            mid_epoch=summary.mid_epoch,
+            reason=summary.reason,
+            created=summary.created,
+            size=sum(file.size for file in manifest.files.values()),
+            diverged=bool(manifest.not_finite),
+        )
+
+
+def checkpoints(directory: str | os.PathLike[str]) -> list[Checkpoint]:
+    """The checkpoints in ``directory``, oldest first. Safe beside a live run.
+
+    Only manifests are read. One that is damaged is warned of and left out.
+    """
+    found, damaged = survey(LocalStorage(directory))
+    for problem in damaged.values():
+        warn(f"{problem}, so that checkpoint is not listed")
+    return found
+
+
+def survey(storage: Storage) -> tuple[list[Checkpoint], dict[str, str]]:
+    """The checkpoints with a sound manifest, and for each other folder what is wrong."""
+    for _ in range(RELISTINGS):
+        found, damaged, settled = [], {}, True
+        listed = folders(storage)
+        for folder in listed:
+            try:
+                found.append(Checkpoint.of(read_manifest(storage, folder), storage.locate(folder)))
+            except CorruptCheckpointError as error:
+                if was_committed(storage, folder) and not _readable(storage, folder):
+                    damaged[folder] = str(error)
+                else:
+                    settled = False
+        if settled or folders(storage) == listed:
+            break
+    return found, damaged
+
+
+def folders(storage: Storage) -> list[str]:
+    """Every folder that is named as a checkpoint, oldest first, whatever it holds."""
+    return sorted(filter(_NAME.fullmatch, storage.list("")), key=position)
+
+
+def position(folder: str) -> tuple[int, int]:
+    """The step in a folder's name, and its rank among the folders of that step."""
+    step, _, rank = folder.removeprefix("step-").partition(".")
+    return int(step), int(rank or 0)
+
+
+def was_committed(storage: Storage, folder: str) -> bool:
+    """Whether a folder is or was a checkpoint, and not one being written or removed."""
+
+    def looks_so() -> bool:
+        present = storage.list(folder)
+        if MANIFEST in present:
+            return True
+        return PENDING not in present and any(name.endswith(SUFFIX) for name in present)
+
+    # A listing is not atomic: one taken during a rename may show neither name.
+    return looks_so() and looks_so()
+
+
+def new_folder(storage: Storage, step: int) -> str:
+    ranks = [rank for at, rank in map(position, folders(storage)) if at == step]
+    return f"step-{step:09d}" + (f".{max(ranks) + 1}" if ranks else "")
+
+
+def set_aside(storage: Storage, folder: str, why: str) -> str:
+    """Move a checkpoint out of the run's line, and return where it went."""
+    storage.make_folder(SET_ASIDE)
+    taken = storage.list(SET_ASIDE)
+    name, copies = f"{folder}-{why}", 1
+    while name in taken:
+        copies += 1
+        name = f"{folder}-{why}-{copies}"
+    storage.rename(folder, f"{SET_ASIDE}/{name}")
+    return storage.locate(f"{SET_ASIDE}/{name}")
+
+
+def _readable(storage: Storage, folder: str) -> bool:
+    try:
+        read_manifest(storage, folder)
+    except CorruptCheckpointError:
+        return False
+    return True

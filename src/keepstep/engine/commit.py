@@ -1,0 +1,101 @@
+"""Writing and removing one checkpoint folder, so that a crash at any call leaves it whole or gone.
+
+While files come or go, ``pending.json`` lists them. That tells a crash's leftovers, which may be
+deleted, from a checkpoint that lost its manifest and from other people's files, which may not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from keepstep.engine.reader import read_document, read_manifest
+from keepstep.engine.snapshot import Snapshot
+from keepstep.errors import KeepstepError
+from keepstep.format import manifest as manifests
+from keepstep.format.decode import MALFORMED
+from keepstep.format.layout import SUFFIX
+from keepstep.format.manifest import MANIFEST, Manifest, is_plain_name
+from keepstep.format.sealed import seal, unseal
+from keepstep.storage.base import Storage, draft_of, join
+
+PENDING = "pending.json"
+_TRANSIENT = (PENDING, draft_of(PENDING), draft_of(MANIFEST))
+
+
+def write(
+    storage: Storage, folder: str, snapshot: Snapshot, replacing: Collection[str] | None = None
+) -> Manifest:
+    """Commit ``snapshot``, or raise and leave nothing of it.
+
+    If ``folder`` holds a checkpoint, ``replacing`` names its files, which go after the commit.
+    """
+    names = _unused_names(snapshot, storage.list(folder))
+    manifest = snapshot.manifest(names)
+    text = manifests.dump(manifest)
+    try:
+        storage.make_folder(folder)
+        storage.publish(join(folder, PENDING), seal({"files": [*names, *(replacing or ())]}))
+        for name, image in zip(names, snapshot.images, strict=True):
+            storage.create(join(folder, name), image.padded(), image.layout.size)
+        storage.sync_folder(folder)
+        storage.publish(join(folder, MANIFEST), text)
+    except BaseException:
+        with suppress(OSError):
+            if replacing is None:
+                storage.remove(join(folder, MANIFEST))
+            tidy(storage, folder)
+        raise
+    with suppress(OSError):  # It is committed; the next launch tidies what stays.
+        _sweep(storage, folder, replacing or ())
+    return manifest
+
+
+def remove(storage: Storage, folder: str) -> None:
+    """Delete a checkpoint. Its manifest goes first, by becoming the list of files to delete."""
+    with suppress(FileNotFoundError):
+        storage.rename(join(folder, MANIFEST), join(folder, PENDING))
+    tidy(storage, folder)
+
+
+def tidy(storage: Storage, folder: str) -> None:
+    """Finish what an interrupted ``write`` or ``remove`` began. Needs the writer's lock."""
+    present = storage.list(folder)
+    if present and not any(name in present for name in _TRANSIENT):
+        return
+    doomed: set[str] = set()
+    if PENDING in present:
+        try:
+            listed = unseal(read_document(storage, join(folder, PENDING)), PENDING)["files"]
+            doomed = set(filter(is_plain_name, listed))
+            if MANIFEST in present:
+                doomed -= read_manifest(storage, folder).files.keys()
+        except OSError:
+            raise
+        except (KeepstepError, *MALFORMED):
+            return  # Without both lists there is no telling what may go.
+        storage.sync_folder(folder)  # What was just read must be durable before it is acted on.
+    _sweep(storage, folder, doomed)
+    if folder:
+        storage.remove_folder(folder)
+
+
+def _sweep(storage: Storage, folder: str, doomed: Collection[str]) -> None:
+    for name in doomed:
+        storage.remove(join(folder, name))
+    if doomed:
+        storage.sync_folder(folder)
+    for name in reversed(_TRANSIENT):
+        storage.remove(join(folder, name))
+
+
+def _unused_names(snapshot: Snapshot, present: Collection[str]) -> list[str]:
+    taken = {name.casefold() for name in present}
+    names = []
+    for image in snapshot.images:
+        name, generation = image.stem + SUFFIX, 0
+        while name.casefold() in taken:
+            generation += 1
+            name = f"{image.stem}.{generation}{SUFFIX}"
+        names.append(name)
+    return names

@@ -1,0 +1,94 @@
+"""Keeping this launch's record fresh, so that a kill leaves its time of death behind."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import os
+import secrets
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from keepstep._log import warn
+from keepstep.engine import history
+from keepstep.engine.clock import Clock
+from keepstep.engine.history import Record
+from keepstep.errors import KeepstepError
+from keepstep.storage.base import Storage
+
+_SHORTEST, _LONGEST = 0.25, 30.0
+_TOKEN = secrets.token_hex(8)
+
+
+def this_process() -> str:
+    return f"{_TOKEN}-{os.getpid()}"
+
+
+class Heartbeat:
+    def __init__(self, storage: Storage, clock: Clock, since: float, record: Record) -> None:
+        """Write the first beat, or raise. ``since`` is when the launch began, on ``clock``."""
+        self._storage = storage
+        self._now = clock.now
+        self._since = since
+        self.record = dataclasses.replace(
+            record,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process=this_process(),
+            started=clock.unix() - (clock.now() - since),
+        )
+        self._writing = threading.Lock()
+        self._ended = threading.Event()
+        self._warned = False
+        storage.make_folder(history.LAUNCHES)
+        self._write()
+        self._thread = threading.Thread(target=self._run, name="keepstep-heartbeat", daemon=True)
+        self._thread.start()
+
+    def note(self, **changes: Any) -> None:
+        """Change the record, for the next beat."""
+        self.record = dataclasses.replace(self.record, **changes)
+
+    def beat(self) -> None:
+        try:
+            self._write()
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                warn(f"could not update the launch history: {error}. Training goes on")
+
+    def end(self, how: str, error: str | None = None) -> None:
+        self._ended.set()
+        self._thread.join()
+        self.note(ended=how, error=error)
+        self.beat()
+
+    def record_exit(self) -> None:
+        """If this process comes to a good end, say so in its record."""
+        atexit.register(_mark_exited, self._storage, self.record.number)
+
+    def _period(self) -> float:
+        """Often at first, so that a launch of a few seconds is measured too."""
+        return min(_LONGEST, max(_SHORTEST, (self._now() - self._since) / 10))
+
+    def _write(self) -> None:
+        with self._writing:
+            uptime = self._now() - self._since
+            record = dataclasses.replace(self.record, uptime=uptime, period=self._period())
+            history.write(self._storage, record)
+
+    def _run(self) -> None:
+        while not self._ended.wait(self._period()):
+            self.beat()
+
+
+def _mark_exited(storage: Storage, number: int) -> None:
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # An exception is ending it.
+        return
+    with suppress(OSError, KeepstepError):
+        record = history.read(storage, number)
+        if record.process == this_process():
+            history.write(storage, dataclasses.replace(record, exited=True))

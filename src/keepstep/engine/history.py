@@ -1,0 +1,152 @@
+"""The record of each launch, and what the launches so far say about failures."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from keepstep._log import warn
+from keepstep.engine.pacer import Timings
+from keepstep.engine.reader import read_document
+from keepstep.errors import CorruptCheckpointError, StorageError
+from keepstep.format.decode import MALFORMED
+from keepstep.format.sealed import seal, unseal
+from keepstep.storage.base import Storage, draft_of
+
+LAUNCHES = "launches"
+
+_NAME = re.compile(r"([0-9]{6,12})\.json")
+_MAX_BYTES = 1 << 20
+_FAILURES_KEPT = 256
+_RECORDS_CHECKED = 8
+
+
+@dataclass(frozen=True)
+class Past:
+    """All that a launch needs of those before it. Each record holds one, so one read suffices."""
+
+    failures: tuple[float, ...] = ()
+    """The uptime that ended in each of the latest failures."""
+    failure_count: int = 0
+    uptime: float = 0.0
+    """Since the last failure."""
+    last_error: str | None = None
+    """The type and step of the exception that ended the last launch, if one did."""
+    exited_at: int | None = None
+    """The last step of the latest launch that finished, and whose process then ended well."""
+
+
+@dataclass(frozen=True)
+class Record:
+    number: int
+    host: str = ""
+    pid: int = 0
+    process: str = ""
+    """Tells this process from any other, as a pid does not."""
+    started: float = 0.0
+    """Unix time."""
+    uptime: float = 0.0
+    """From the start to the last heartbeat."""
+    period: float = 0.0
+    """From the last heartbeat to the next."""
+    resumed_from: int | None = None
+    step: int = 0
+    recovery_time: float | None = None
+    """From the start of the process to the end of its first step. None until then."""
+    timings: Timings = field(default_factory=Timings)
+    saves: int = 0
+    bytes_written: int = 0
+    stall_total: float = 0.0
+    ended: str | None = None
+    """``finished``, ``preempted``, ``interrupted`` or ``error``; None if killed or still alive."""
+    error: str | None = None
+    exited: bool = False
+    past: Past = field(default_factory=Past)
+
+
+def fold(record: Record, this_process: str = "") -> Past:
+    """The past of the launch that follows ``record``."""
+    past = record.past
+    if record.ended == "finished" and (record.exited or record.process == this_process):
+        past = dataclasses.replace(past, exited_at=record.step)
+    if record.recovery_time is None:
+        return past
+    # A killed launch died somewhere between two heartbeats.
+    uptime = past.uptime + record.uptime + (record.period / 2 if record.ended is None else 0)
+    error = f"{record.error} at step {record.step}" if record.ended == "error" else None
+    if record.ended is None or (error is not None and error != past.last_error):
+        failures = (*past.failures, uptime)[-_FAILURES_KEPT:]
+        return Past(failures, past.failure_count + 1, 0.0, error, past.exited_at)
+    return dataclasses.replace(past, uptime=uptime, last_error=error)
+
+
+def name_of(number: int) -> str:
+    return f"{LAUNCHES}/{number:06d}.json"
+
+
+def numbers(storage: Storage) -> list[int]:
+    return sorted(int(match[1]) for match in map(_NAME.fullmatch, storage.list(LAUNCHES)) if match)
+
+
+def write(storage: Storage, record: Record) -> None:
+    storage.publish(name_of(record.number), seal(dataclasses.asdict(record)))
+
+
+def read(storage: Storage, number: int) -> Record:
+    name = name_of(number)
+    document = unseal(read_document(storage, name, _MAX_BYTES), storage.locate(name))
+    try:
+        past = {**document["past"], "failures": tuple(document["past"]["failures"])}
+        nested = {"timings": _build(Timings, document["timings"]), "past": _build(Past, past)}
+        record: Record = _build(Record, {**document, **nested})
+    except MALFORMED as error:
+        where = storage.locate(name)
+        raise CorruptCheckpointError(f"{where} is not a launch record ({error!r})") from None
+    return record
+
+
+def latest(storage: Storage, at_least: int = 0) -> tuple[int, Record | None]:
+    """The highest number in use, and the newest record that can be read.
+
+    ``at_least`` is a launch known to have taken place. History only tunes the interval, so
+    damage to it is warned of, and never stops a run.
+    """
+    present = numbers(storage)
+    highest = max([at_least, *present])
+    for number in (highest, highest + 1):
+        storage.remove(draft_of(name_of(number)))
+    recent = range(highest, max(0, highest - _RECORDS_CHECKED), -1)
+    newest = None
+    for number in dict.fromkeys([*recent, *reversed(present)]):
+        if newest is not None and number not in recent:
+            break
+        try:
+            record = read(storage, number)
+        except (CorruptCheckpointError, StorageError) as error:
+            if newest is None or number in present:
+                effect = "does without that launch" if newest is None else "is not affected"
+                warn(f"{error}. The estimate of the failure rate {effect}")
+        else:
+            newest = newest or record
+    return highest, newest
+
+
+def _build(kind: Any, members: dict[str, Any]) -> Any:
+    """Fields that a later release added are ignored; those of this one must be as declared."""
+    values = {}
+    for declared in dataclasses.fields(kind):
+        value, accepted = members[declared.name], str(declared.type)
+        if type(value).__name__.replace("NoneType", "None") not in accepted and not (
+            type(value) is int and "float" in accepted
+        ):
+            raise TypeError(f"{declared.name} is not {accepted}")
+        for number in value if type(value) is tuple else [value]:
+            if (type(value) is tuple or type(number) in (int, float)) and not (
+                0 <= number < math.inf and number < 2**63
+            ):
+                raise ValueError(f"{declared.name} is out of range")
+        values[declared.name] = value
+    return kind(**values)

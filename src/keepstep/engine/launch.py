@@ -1,0 +1,282 @@
+"""One process's time in a run: the piece that a framework's adapter drives."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+from keepstep._log import WarnOnce, notice
+from keepstep.cluster.signals import StopSignals
+from keepstep.engine import catalog, commit, history, recovery
+from keepstep.engine.arena import CopyIn
+from keepstep.engine.clock import Clock
+from keepstep.engine.heartbeat import Heartbeat, this_process
+from keepstep.engine.history import Past, Record
+from keepstep.engine.pacer import Pacer, Timings
+from keepstep.engine.reader import Stored
+from keepstep.engine.saver import Saver
+from keepstep.engine.settings import Settings
+from keepstep.engine.snapshot import Encoded
+from keepstep.engine.writer import Writer
+from keepstep.errors import KeepstepError, Preempted, StorageError
+from keepstep.format.manifest import Summary
+from keepstep.policy.intervals import assumed_mtbf
+from keepstep.storage.local import LocalStorage
+from keepstep.storage.lock import FolderLock
+
+Where = tuple[int, int, bool]
+"""Steps done, epochs done, and whether the next epoch has had a step."""
+
+_ASSUMED_BYTES_PER_SECOND = 100e6
+_SECONDS_TO_EXIT = 1.0
+
+_launched_in: set[int] = set()
+
+
+class Launch:
+    """Construct, then ``step`` and ``boundary`` as training goes, then ``close``."""
+
+    def __init__(
+        self,
+        storage: LocalStorage,
+        settings: Settings,
+        clock: Clock,
+        encode: Callable[[], Encoded],
+        copy_in: CopyIn,
+        restore: Callable[[Stored], Summary],
+    ) -> None:
+        """Take the folder, and ``restore`` its checkpoint if it has one."""
+        self._settings = settings
+        self._clock = clock
+        self._entered = clock.now()
+        # Imports and model building are part of recovery, but only for a process's first run.
+        self._born = self._entered - (0 if os.getpid() in _launched_in else clock.process_age())
+        _launched_in.add(os.getpid())
+        self._pid = os.getpid()
+        self._attention = True
+        self._request: dict[str, float] | None = None
+        self._warn_once = WarnOnce()
+        self._signals = StopSignals(self._attend)
+        self._stepped = False
+        self._stopped = False
+        with ExitStack() as undo:
+            try:
+                recovery.check_resume(storage, settings.resume)
+                storage.make_folder("")
+                self._lock = FolderLock(storage.root)
+                undo.callback(self._lock.release)
+                for folder in catalog.folders(storage):
+                    commit.tidy(storage, folder)
+                self.resumed = recovery.resume_run(storage, settings.resume, restore)
+                self._heartbeat = self._record_start(storage)
+            except OSError as error:
+                if isinstance(error, KeepstepError):
+                    raise
+                message = f"cannot use {storage.root} as a run's directory: {error}"
+                raise StorageError.wrapping(error, message) from error
+            undo.pop_all()
+        self._last = self.resumed
+        self._first_step = 0
+        self._next_milestone = 0.0
+        self.past = past = self._heartbeat.record.past
+        timings = self._heartbeat.record.timings
+        self._pacer = Pacer(settings.policy, clock, timings, past.failures, past.uptime)
+        writer = Writer(storage, settings.retention, clock, self._attend)
+        self._saver = Saver(writer, self._pacer, clock, encode, copy_in, settings.max_failed_saves)
+        self.between_steps = self._pacer.between_steps
+        self._signals.listen()
+
+    def start_at(self, step: int) -> None:
+        self._first_step = step
+        self._next_milestone = self._settings.retention.next_milestone(step)
+        self._heartbeat.note(step=step)
+
+    def step(self, step: int) -> bool:
+        """Note that ``step`` steps are done. True if ``boundary`` should be called now."""
+        return self._pacer.step() or self._attention or step >= self._next_milestone
+
+    def request(self, metrics: Mapping[str, float]) -> None:
+        self._request = {**(self._request or {}), **metrics}
+        self._attention = True
+        for name in self._settings.retention.metrics if metrics else ():
+            if name not in metrics:
+                self._warn_once(
+                    f"keep has Best({name!r}), but run.save() was given only {sorted(metrics)}"
+                )
+
+    @property
+    def requested(self) -> bool:
+        return self._request is not None
+
+    def drop_request(self) -> None:
+        self._request = None
+
+    def boundary(self, where: Where, *, epoch_ended: bool = False) -> None:
+        """Save if anything asks for it. Raises ``Preempted`` if it is time to stop."""
+        began, (step, epoch, _) = self._clock.now(), where
+        self._attention = False
+        first_step = not self._stepped and step > self._first_step
+        if first_step:
+            self._stepped = True
+            self._heartbeat.note(step=step, recovery_time=began - self._born)
+            self._heartbeat.beat()
+        if self._signals.received is None:
+            self._saver.poll()
+        due = self._stepped and self._pacer.due(step, self._saver.writer.busy)
+        milestone = step >= self._next_milestone or (
+            epoch_ended and self._settings.retention.is_milestone_epoch(epoch)
+        )
+        if self._stop_cause() is not None:
+            self._stop(where)
+        if self.requested or milestone or due:
+            reason = "request" if self.requested else "milestone" if milestone else "interval"
+            self._save(where, reason)
+        elif first_step:
+            self._saver.prepare()
+        self._pacer.wake_by(min(self._saver.retry_at, self._stop_time()))
+        self._note_progress(step)
+        self._pacer.exclude(self._clock.now() - began)
+
+    def stop_if_asked(self, step: int) -> None:
+        """For while nothing has changed since the resume, so that there is nothing to save."""
+        if self._stop_cause() is not None:
+            raise self._preempted(step)
+
+    def wait(self) -> None:
+        began = self._clock.now()
+        try:
+            self._saver.wait()
+        finally:
+            self._pacer.exclude(self._clock.now() - began)
+
+    def finish(self, where: Where, *, save: bool) -> None:
+        """The last boundary. A signal that came too late for the others still ends the process."""
+        if self._stopped:
+            return
+        if save:
+            self._save(where, "end", last=True)
+        self._saver.wait()
+        if self._signals.received is not None:
+            raise self._preempted(where[0])
+
+    def close(self, step: int, error: BaseException | None, *, record_exit: bool = False) -> None:
+        if os.getpid() != self._pid:  # A forked child is leaving its copy of the block.
+            return
+        with ExitStack() as closing:
+            closing.callback(self._signals.restore)
+            closing.callback(self._release_lock)
+            closing.callback(self._heartbeat.end, *self._ending(error))
+            closing.callback(self._note_progress, step)
+            if not isinstance(error, KeyboardInterrupt):
+                self._saver.finish()
+        if record_exit and error is None:
+            self._heartbeat.record_exit()
+
+    def stats(self) -> dict[str, float]:
+        timings, conditions = self._pacer.timings(), self._pacer.conditions()
+        known = {
+            "interval": self._pacer.interval,
+            "step_time": timings.step_time,
+            "save_cost": timings.save_cost,
+            "write_time": timings.write_time,
+            "recovery_time": self._heartbeat.record.recovery_time,
+            "failures": self.past.failure_count,
+            "mtbf": assumed_mtbf(self._settings.policy, conditions) if conditions else None,
+            "saves": self._saver.saves,
+        }
+        return {name: value for name, value in known.items() if value is not None}
+
+    def _record_start(self, storage: LocalStorage) -> Heartbeat:
+        highest, before = history.latest(storage, self.resumed.launch if self.resumed else 0)
+        record = Record(
+            number=highest + 1,
+            resumed_from=self.resumed.step if self.resumed else None,
+            timings=before.timings if before else Timings(),
+            past=history.fold(before, this_process()) if before else Past(),
+        )
+        return Heartbeat(storage, self._clock, self._entered, record)
+
+    def _attend(self) -> None:
+        self._attention = True
+
+    def _save(self, where: Where, reason: str, last: bool = False) -> None:
+        step, epoch, mid_epoch = where
+        # This checkpoint replaces an earlier one of the same step, so it takes over its metrics.
+        inherited = self._last.metrics if self._last and self._last.step == step else {}
+        summary = Summary(
+            step=step,
+            epoch=epoch,
+            mid_epoch=mid_epoch,
+            reason=reason,
+            created=self._clock.unix(),
+            launch=self._heartbeat.record.number,
+            metrics={**inherited, **(self._request or {})},
+            config=self._settings.config,
+        )
+        self._saver.save(summary, last)
+        self._last, self._request = summary, None
+        self._next_milestone = self._settings.retention.next_milestone(step)
+
+    def _note_progress(self, step: int) -> None:
+        saver = self._saver
+        self._heartbeat.note(
+            step=step,
+            timings=self._pacer.timings(),
+            saves=saver.saves,
+            bytes_written=saver.bytes_written,
+            stall_total=saver.stall_total,
+        )
+
+    def _stop_time(self) -> float:
+        """The last moment, on the clock, at which going on to another boundary is safe."""
+        if self._settings.end_time is None:
+            return math.inf
+        timings = self._pacer.timings()
+        write = timings.write_time or self._saver.size / _ASSUMED_BYTES_PER_SECOND
+        # Two writes, as one may be under way; and half as much again for bad luck.
+        needed = 1.5 * (self._pacer.longest_wait() + (timings.stall or 0) + 2 * write)
+        left = self._settings.end_time - self._clock.unix()
+        return self._clock.now() + left - needed - _SECONDS_TO_EXIT
+
+    def _stop_cause(self) -> str | None:
+        if self._signals.received is not None:
+            return self._signals.received.name
+        return "the deadline" if self._stop_time() <= self._clock.now() else None
+
+    def _stop(self, where: Where) -> None:
+        self._save(where, "preemption" if self._signals.received else "deadline", last=True)
+        self._saver.wait()
+        raise self._preempted(where[0])
+
+    def _preempted(self, step: int) -> Preempted:
+        received = self._signals.received
+        cause = received.name if received else "the deadline"
+        self._stopped = True
+        notice(f"stopping for {cause}; step {step} is saved, and the next launch goes on from it")
+        return Preempted(128 + (received or signal.SIGTERM), step, cause)
+
+    def _ending(self, error: BaseException | None) -> tuple[str, str | None]:
+        if self._stopped:
+            return "preempted", None
+        if error is None:
+            return "finished", None
+        quit_well = isinstance(error, SystemExit) and not error.code
+        if quit_well or isinstance(error, KeyboardInterrupt | GeneratorExit | Preempted):
+            return "interrupted", None
+        return "error", type(error).__name__
+
+    def _release_lock(self) -> None:
+        """After a second Ctrl-C a write may be under way, and the folder is its until it ends."""
+
+        def release() -> None:
+            self._saver.writer.join()
+            self._lock.release()
+
+        if self._saver.writer.busy:
+            threading.Thread(target=release, name="keepstep-release", daemon=True).start()
+        else:
+            release()

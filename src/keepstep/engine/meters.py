@@ -1,0 +1,123 @@
+"""Estimates that follow drift and are not thrown by one slow sample."""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+_STEP_WINDOW = 4096
+_RECENT = 32
+_SHIFT = 1.3
+_ENOUGH_STEPS = 5
+_BURST = 3.0
+_FLOOR = 1e-9
+
+
+class StepMeter:
+    """The mean time of a step.
+
+    A mean, because waits for data often come in bursts that a median never sees. The two slowest
+    steps are cut down to the third, so one compilation or validation counts for nothing, and
+    while the run is young only its later half is used, so that warm-up fades quickly.
+    """
+
+    def __init__(self, prior: float | None = None) -> None:
+        self._samples: deque[float] = deque(maxlen=_STEP_WINDOW)
+        self._value = prior
+        self._has_prior = prior is not None
+        self._measured_at = 0
+        self._window = np.empty(0)
+        self.count = 0
+
+    def add(self, seconds: float) -> None:
+        self._samples.append(seconds)
+        self.count += 1
+
+    def value(self) -> float | None:
+        stale = self.count - self._measured_at >= min(_RECENT, max(1, self.count // 8))
+        if stale and (self.count >= _ENOUGH_STEPS or not self._has_prior):
+            self._measured_at = self.count
+            self._window = self._select()
+            self._value = max(_FLOOR, _robust_mean(self._window))
+        return self._value
+
+    def longest_recent(self) -> float:
+        return max((self._samples[-i] for i in range(1, min(_RECENT, self.count) + 1)), default=0)
+
+    def excess(self, steps: Sequence[float]) -> float:
+        """How much longer ``steps`` took than as many usual ones."""
+        usual, window, sample = self.value(), self._window, np.array(steps)
+        if usual is None:
+            return 0.0
+        if len(window) >= _RECENT:
+            # Whether a burst happens to fall among so few steps is noise: compare without them.
+            limit = _BURST * float(np.median(window))
+            calm, bursts = sample[sample <= limit], window[window > limit]
+            if len(calm) and len(bursts) > 2 and bursts.sum() > 0.1 * window.sum():
+                return float(calm.mean() - window[window <= limit].mean()) * len(sample)
+        return float(sample.sum()) - usual * len(sample)
+
+    def _select(self) -> np.typing.NDArray[np.float64]:
+        window = np.fromiter(self._samples, float)[-max(_ENOUGH_STEPS, self.count // 2) :]
+        if len(window) >= 2 * _RECENT:
+            old, new = window[:-_RECENT], window[-_RECENT:]
+            ratios = (
+                (float(np.median(new)) + _FLOOR) / (float(np.median(old)) + _FLOOR),
+                (_robust_mean(new) + _FLOOR) / (_robust_mean(old) + _FLOOR),
+            )
+            if min(ratios) > _SHIFT or max(ratios) < 1 / _SHIFT:  # The steps have changed.
+                for _ in range(len(self._samples) - _RECENT):
+                    self._samples.popleft()
+                return new
+        return window
+
+
+class SaveMeter:
+    """The typical value of something measured once a save.
+
+    The first sample of a launch is dearer than the rest, and stands only until there is another.
+    """
+
+    def __init__(self, prior: float | None = None, window: int = 8) -> None:
+        self._samples: deque[float] = deque(maxlen=window)
+        self._stand_in = prior
+        self._first = True
+
+    def add(self, seconds: float) -> None:
+        if self._first:
+            self._first = False
+            # Far from the earlier launch's value, though, it shows that something has changed.
+            if self._stand_in is None or not seconds / 10 <= self._stand_in <= seconds:
+                self._stand_in = seconds
+        else:
+            self._samples.append(seconds)
+
+    def follow_shift(self) -> bool:
+        """Drop the older samples if the last two agree that they no longer hold."""
+        *older, last_but_one, last = [0.0, 0.0, *self._samples]
+        if len(older) < 3:
+            return False
+        before = _trimmed_mean(older[2:])
+        if min(last_but_one, last) <= 2 * before and max(last_but_one, last) >= before / 2:
+            return False
+        self.keep_last(2)
+        return True
+
+    def keep_last(self, count: int) -> None:
+        while len(self._samples) > count:
+            self._samples.popleft()
+
+    def value(self) -> float | None:
+        return _trimmed_mean(self._samples) if self._samples else self._stand_in
+
+
+def _robust_mean(samples: np.typing.NDArray[np.float64]) -> float:
+    rank = max(0, len(samples) - 3)
+    return float(np.minimum(samples, np.partition(samples, rank)[rank]).mean())
+
+
+def _trimmed_mean(samples: Sequence[float]) -> float:
+    return statistics.fmean(sorted(samples)[1:-1] if len(samples) > 2 else samples)

@@ -1,0 +1,184 @@
+"""Timing steps and saves, and asking the policy when the next save is due.
+
+The pacer does no I/O and knows no writer, so it can also pace a framework's own save.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from keepstep._arguments import whole
+from keepstep.engine.clock import Clock
+from keepstep.engine.meters import SaveMeter, StepMeter
+from keepstep.policy.conditions import Conditions, Policy
+from keepstep.policy.intervals import Every, MeasuredPolicy
+
+_REVIEW_SECONDS = 1.0
+_EARLY_STEPS = 16
+_WARM_UP_STEPS = 8
+_WARM_UP_SECONDS = 30.0
+_UNMEASURED_COST = 1e-6
+"""Told to the policy until a save is measured: it brings that first save early."""
+_SAVES_PER_PROBE = 16
+_PROBE_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Timings:
+    """What has been measured, in seconds; None for what has not."""
+
+    step_time: float | None = None
+    stall: float | None = None
+    excess: float | None = None
+    """What the steps that overlap a background write lose, together."""
+    write_time: float | None = None
+
+    @property
+    def save_cost(self) -> float | None:
+        return None if self.stall is None else self.stall + (self.excess or 0.0)
+
+
+class Pacer:
+    def __init__(
+        self,
+        policy: Policy | None,
+        clock: Clock,
+        timings: Timings,
+        failures: tuple[float, ...] = (),
+        uptime: float = 0.0,
+    ) -> None:
+        """``timings``, ``failures`` and ``uptime`` are what the earlier launches left."""
+        self.policy = policy
+        self.interval: int | None = None
+        """The policy's last answer."""
+        self._now = clock.now
+        self._failures = failures
+        self._mark = self._started = self._now()
+        self._up_since = self._started - uptime
+        self._quiet = StepMeter(timings.step_time)
+        self._busy = StepMeter()
+        self._stall = SaveMeter(timings.stall)
+        self._excess = SaveMeter(timings.excess, window=16)
+        self._write = SaveMeter(timings.write_time)
+        self._overlap: deque[float] | None = None
+        self._steps = 0
+        self._saved_at = 0
+        self._quiet_at_save = 0
+        self._saves_without_quiet = 0
+        self._gaps: deque[float] = deque([0.0], maxlen=8)
+        self._review_step = 0.0
+        self._review_time = math.inf
+
+    def step(self) -> bool:
+        """Note the end of a step. True if ``due`` should be asked; this is the hot path."""
+        now = self._now()
+        if self._overlap is None:
+            self._quiet.add(now - self._mark)
+        else:
+            self._overlap.append(now - self._mark)
+        self._mark = now
+        self._steps += 1
+        return self._steps >= self._review_step or now >= self._review_time
+
+    def between_steps(self) -> None:
+        """The time since the last step was no step: validation, say."""
+        now = self._now()
+        if self._steps:
+            self._gaps.append(now - self._mark)
+        self._mark = now
+
+    def exclude(self, seconds: float) -> None:
+        """The current step spent ``seconds`` on keepstep's own work."""
+        self._mark += seconds
+
+    def saved(self, stall: float) -> None:
+        """A save was taken. The steps from here to ``written`` overlap its write."""
+        self._stall.add(stall)
+        self._stall.follow_shift()
+        probed = self._quiet.count - self._quiet_at_save >= _PROBE_STEPS
+        self._saves_without_quiet = 0 if probed else self._saves_without_quiet + 1
+        if probed:
+            self._quiet_at_save = self._quiet.count
+        self._saved_at = self._steps
+        self._review_step = 0
+        self._overlap = deque(maxlen=1 << 16)
+
+    def written(self, seconds: float | None) -> None:
+        """The write has ended: after ``seconds``, or with None in failure."""
+        overlap, self._overlap = list(self._overlap or ()), None
+        for step_time in overlap[-64:]:
+            self._busy.add(step_time)
+        if seconds is None:
+            return
+        self._write.add(seconds)
+        if overlap or not seconds:
+            # Signed, so that noise cancels. A write cannot take more from training than it lasts.
+            self._excess.add(max(-seconds, min(seconds, self._quiet.excess(overlap))))
+        if self._write.follow_shift():
+            self._excess.keep_last(2)
+
+    def due(self, step: int, writer_busy: bool = False) -> bool:
+        """Whether the policy wants a save now that ``step`` steps are done."""
+        self._review_time = self._now() + _REVIEW_SECONDS
+        self._review_step = math.inf
+        conditions = self.conditions()
+        if self.policy is None or conditions is None:
+            return False
+        name = f"the result of {type(self.policy).__name__}.interval()"
+        self.interval = interval = whole(name, self.policy.interval(conditions), "steps")
+        since = self._steps - self._saved_at
+        left = interval - since
+        if isinstance(self.policy, Every) and self.policy == Every(steps=interval) and since:
+            left = min(left, -step % interval)  # On round steps, whatever was saved between.
+        self._review_step = self._steps + (1 if self._steps < _EARLY_STEPS else left)
+        if left > 0:
+            return False
+        if isinstance(self.policy, MeasuredPolicy):
+            overdue = since >= self.policy.ceiling(conditions.step_time)
+            return overdue or not (writer_busy or self._needs_quiet_steps(conditions))
+        return True
+
+    def wake_by(self, moment: float) -> None:
+        """Have ``step`` return True from ``moment`` on, until the next ``due``."""
+        self._review_time = min(self._review_time, moment)
+
+    def timings(self) -> Timings:
+        step_time = self._quiet.value()
+        if step_time is None or self._saves_without_quiet > 2 * _SAVES_PER_PROBE:
+            step_time = self._busy.value() or step_time
+        excess = self._excess.value()
+        return Timings(
+            step_time, self._stall.value(), excess and max(0.0, excess), self._write.value()
+        )
+
+    def conditions(self) -> Conditions | None:
+        timings = self.timings()
+        step_time = timings.step_time or (self._overlap and max(self._overlap[-1], 1e-9))
+        if not step_time:
+            return None
+        return Conditions(
+            step_time=step_time,
+            save_cost=timings.save_cost or _UNMEASURED_COST,
+            write_time=timings.write_time or 0.0,
+            failures=self._failures,
+            uptime=max(0.0, self._now() - self._up_since),
+        )
+
+    def longest_wait(self) -> float:
+        """How long the next boundary may be in coming, going by the recent ones."""
+        overlapped = self._overlap[-1] if self._overlap else 0.0
+        recent = self._quiet.longest_recent(), self._busy.longest_recent(), overlapped
+        return max(*recent, *self._gaps)
+
+    def _needs_quiet_steps(self, conditions: Conditions) -> bool:
+        """What a write costs shows only beside steps that no write overlaps."""
+        if self._stall.value() is None:
+            young = self._now() - self._started < _WARM_UP_SECONDS
+            return young and self._steps < _WARM_UP_STEPS
+        return (
+            self._saves_without_quiet >= _SAVES_PER_PROBE
+            and self._quiet.count - self._quiet_at_save < _PROBE_STEPS
+            and conditions.write_time > 0.01 * conditions.step_time
+        )

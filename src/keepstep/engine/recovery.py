@@ -1,0 +1,155 @@
+"""Choosing the checkpoint to go on from, and falling back when it is damaged or has diverged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from keepstep._log import notice, warn
+from keepstep.engine import catalog
+from keepstep.engine.commit import PENDING
+from keepstep.engine.reader import Stored
+from keepstep.errors import CorruptCheckpointError, KeepstepError, NoCheckpointError
+from keepstep.format.layout import SUFFIX
+from keepstep.format.manifest import MANIFEST
+from keepstep.storage.base import Storage
+
+T = TypeVar("T")
+
+Resume = str | int
+
+
+@dataclass(frozen=True)
+class _Choice(Generic[T]):
+    folder: str
+    result: T
+    damaged: dict[str, str]
+    diverged: dict[str, str]
+
+
+def committed_folders(storage: Storage) -> list[str]:
+    return [f for f in catalog.folders(storage) if catalog.was_committed(storage, f)]
+
+
+def check_resume(storage: Storage, resume: Resume) -> list[str]:
+    """The folders that ``resume`` may choose from. Raises if it cannot be honoured."""
+    where = storage.locate("")
+    if _is_checkpoint(storage.list("")):
+        raise KeepstepError(
+            f"{where} is one checkpoint, not a run's directory. Give the folder above it "
+            "(with resume=STEP to go back), or start a new run from it with init_from="
+        )
+    present = committed_folders(storage)
+    if resume == "never" and present:
+        raise KeepstepError(
+            f'{where} holds checkpoints up to {present[-1]}, and resume="never". '
+            'Give a new directory, or resume="auto" to continue'
+        )
+    if resume == "must" and not present:
+        raise NoCheckpointError(f'{where} holds no checkpoint, and resume="must"')
+    if isinstance(resume, str):
+        return present
+    wanted = [folder for folder in present if catalog.position(folder)[0] == resume]
+    if not wanted:
+        steps = sorted({catalog.position(folder)[0] for folder in present})
+        shown = ", ".join(map(str, steps[-20:])) or "none"
+        raise NoCheckpointError(
+            f"resume={resume}, but {where} has no checkpoint at that step. Its newest: {shown}"
+        )
+    return wanted
+
+
+def resume_run(storage: Storage, resume: Resume, restore: Callable[[Stored], T]) -> T | None:
+    """Restore a run's checkpoint, then set aside all later ones. Needs the writer's lock.
+
+    Nothing is moved until a restore has succeeded, so a run without a usable checkpoint fails
+    the same way at each launch, and never starts afresh.
+    """
+    candidates = check_resume(storage, resume)
+    if not candidates:
+        return None
+    choice = _choose(storage, candidates, restore)
+    present = committed_folders(storage)
+    # Newest first: a crash half-way leaves a shorter line, not one with a hole.
+    for folder in reversed(present[present.index(choice.folder) + 1 :]):
+        if problem := choice.damaged.get(folder) or choice.diverged.get(folder):
+            why = "damaged" if folder in choice.damaged else "diverged"
+            moved = catalog.set_aside(storage, folder, why)
+            warn(f"{problem}. That checkpoint is now in {moved}; using {choice.folder}")
+        else:
+            notice(f"rolling back: {folder} is now {catalog.set_aside(storage, folder, 'undone')}")
+    return choice.result
+
+
+def read_newest(storage: Storage, use: Callable[[Stored], T]) -> T:
+    """Apply ``use`` to a checkpoint, or to a run's newest good one. Safe beside a live writer."""
+    for attempts_left in reversed(range(catalog.RELISTINGS)):
+        before = catalog.folders(storage), sorted(storage.list(""))
+        try:
+            return _read_once(storage, use)
+        except (CorruptCheckpointError, NoCheckpointError):
+            if not attempts_left or before == (catalog.folders(storage), sorted(storage.list(""))):
+                raise
+        except _Overtaken:
+            continue
+    raise KeepstepError(f"{storage.locate('')} is replaced faster than it can be read")
+
+
+class _Overtaken(Exception):
+    """A live writer removed the checkpoint that was being read."""
+
+
+def _read_once(storage: Storage, use: Callable[[Stored], T]) -> T:
+    def guarded(stored: Stored) -> T:
+        try:
+            return use(stored)
+        except CorruptCheckpointError:
+            if not stored.is_current():
+                raise _Overtaken from None
+            raise
+
+    if candidates := committed_folders(storage):
+        choice = _choose(storage, candidates, guarded)
+        for folder, problem in {**choice.damaged, **choice.diverged}.items():
+            if catalog.was_committed(storage, folder):
+                warn(f"{problem}; using {choice.folder}")
+        return choice.result
+    present = storage.list("")
+    if MANIFEST in present:
+        return guarded(Stored(storage, ""))
+    where = storage.locate("")
+    if PENDING not in present and any(name.endswith(SUFFIX) for name in present):
+        raise CorruptCheckpointError(
+            f"{storage.locate(MANIFEST)} is missing: the folder is damaged, or is not keepstep's"
+        )
+    raise NoCheckpointError(f"{where} is neither a keepstep checkpoint nor a run that holds one")
+
+
+def _choose(storage: Storage, candidates: Sequence[str], use: Callable[[Stored], T]) -> _Choice[T]:
+    damaged: dict[str, str] = {}
+    diverged: dict[str, str] = {}
+    for accept_diverged in (False, True):
+        for folder in list(diverged) if accept_diverged else reversed(candidates):
+            try:
+                stored = Stored(storage, folder)
+                if stored.manifest.not_finite and not accept_diverged:
+                    first = stored.manifest.not_finite[0]
+                    diverged[folder] = f"{stored.where} has diverged ({first} is not finite)"
+                    continue
+                result = use(stored)
+            except CorruptCheckpointError as error:
+                damaged[folder] = str(error)
+                continue
+            if accept_diverged:
+                warn(f"{diverged[folder]}, and is used as there is no healthy one to choose")
+            return _Choice(folder, result, damaged, {} if accept_diverged else diverged)
+    problems = "".join(f"\n  {problem}" for problem in list(damaged.values())[:10])
+    raise CorruptCheckpointError(
+        f"{storage.locate('')} has no usable checkpoint:{problems}\n"
+        "Nothing was moved or deleted. Put back a copy, or give a new directory to start afresh"
+    )
+
+
+def _is_checkpoint(present: Sequence[str]) -> bool:
+    return MANIFEST in present and any(name.endswith(SUFFIX) for name in present)

@@ -1,0 +1,131 @@
+"""Taking snapshots, handing them to the writer, and dealing with writes that fail."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from keepstep._log import warn
+from keepstep.engine.arena import Arena, CopyIn
+from keepstep.engine.clock import Clock
+from keepstep.engine.pacer import Pacer
+from keepstep.engine.snapshot import Encoded, Snapshot
+from keepstep.engine.writer import Outcome, Writer
+from keepstep.errors import KeepstepError, StorageError
+from keepstep.format.manifest import Summary
+
+_FIRST_RETRY = 10.0
+_LONGEST_RETRY = 600.0
+
+
+class Saver:
+    def __init__(
+        self,
+        writer: Writer,
+        pacer: Pacer,
+        clock: Clock,
+        encode: Callable[[], Encoded],
+        copy_in: CopyIn,
+        max_failed_saves: int,
+    ) -> None:
+        self.saves = 0
+        self.bytes_written = 0
+        self.stall_total = 0.0
+        self.size = 0
+        """Of one checkpoint, in bytes."""
+        self.retry_at = math.inf
+        self.writer = writer
+        self._pacer = pacer
+        self._now = clock.now
+        self._encode = encode
+        self._copy_in = copy_in
+        self._max_failed_saves = max_failed_saves
+        self._arena = Arena()
+        self._failed: Outcome | None = None
+        self._failed_in_a_row = 0
+
+    def prepare(self) -> None:
+        """Fault the arena in, in the background. Optimizers have state only after a step."""
+        if not self.size:
+            self.size = sum(i.layout.size for i in self._arena.reserve(self._encode().leaves))
+            self.writer.prepare(self._arena.prefault, self.size)
+
+    def save(self, summary: Summary, last: bool = False) -> None:
+        """Copy the state and start its write. Waits if the writer is still busy.
+
+        The ``last`` save of a launch is tried however many have failed before it.
+        """
+        waiting_since = self._now()
+        self.writer.join()
+        self._collect(may_raise=not last)
+        began = self._now()
+        encoded = self._encode()
+        self._failed, self.retry_at = None, math.inf  # Its memory is about to be reused.
+        snapshot = Snapshot.of(summary, encoded, self._arena.fill(encoded.leaves, self._copy_in))
+        self.size = sum(image.layout.size for image in snapshot.images)
+        self.writer.submit(snapshot)
+        self._pacer.saved(self._now() - began)
+        self.stall_total += self._now() - waiting_since
+
+    def poll(self) -> None:
+        """Take note of a finished write, and repeat a failed one when its time has come."""
+        self._collect()
+        if self._now() >= self.retry_at:
+            self._retry()
+
+    def wait(self) -> None:
+        """Return when the last snapshot is durable. Raises if one more try does not make it so."""
+        self.writer.join()
+        self._collect(may_raise=False)
+        if self._failed is not None:
+            self._retry()
+            self.writer.join()
+            self._collect(may_raise=False)
+        if self._failed is not None:
+            raise _error(self._failed, "")
+
+    def finish(self) -> None:
+        """Let a write that is under way end, without raising over another exception."""
+        self.writer.join()
+        self._collect(may_raise=False)
+        self._arena.release()
+        self._failed = None
+
+    def _retry(self) -> None:
+        if self._failed is not None:
+            self.writer.submit(self._failed.snapshot)
+            self._failed, self.retry_at = None, math.inf
+
+    def _collect(self, may_raise: bool = True) -> None:
+        outcome = self.writer.collect()
+        if outcome is None:
+            return
+        if outcome.error is None:
+            self._pacer.written(outcome.seconds)
+            self._failed_in_a_row = 0
+            self.saves += 1
+            self.bytes_written += self.size
+            return
+        self._pacer.written(None)
+        self._failed = outcome
+        self._failed_in_a_row = count = self._failed_in_a_row + 1
+        self.retry_at = self._now() + min(_LONGEST_RETRY, _FIRST_RETRY * 2 ** min(count - 1, 16))
+        limit = self._max_failed_saves
+        if may_raise and (count >= limit or not isinstance(outcome.error, OSError)):
+            raise _error(outcome, f" Failed saves in a row: {count} (max_failed_saves={limit}).")
+        then = ", and the save will be tried again" if may_raise else ""
+        warn(f"{_cause(outcome)}. Earlier checkpoints are intact{then} (failure {count} in a row)")
+
+
+def _cause(outcome: Outcome) -> str:
+    return f"could not save step {outcome.snapshot.summary.step}: {outcome.error}"
+
+
+def _error(outcome: Outcome, detail: str) -> KeepstepError:
+    assert outcome.error is not None
+    message = f"{_cause(outcome)}.{detail} Earlier checkpoints are intact"
+    if isinstance(outcome.error, OSError):
+        return StorageError.wrapping(outcome.error, message)
+    error = KeepstepError(message)
+    error.__cause__ = outcome.error
+    return error

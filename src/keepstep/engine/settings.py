@@ -1,0 +1,77 @@
+"""A run's arguments, checked before anything touches the disk."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from keepstep._arguments import whole, wrong
+from keepstep.cluster.deadline import end_time
+from keepstep.engine.clock import Clock
+from keepstep.engine.recovery import Resume
+from keepstep.format.config import plain_config
+from keepstep.policy.conditions import Policy
+from keepstep.policy.intervals import check_policy
+from keepstep.policy.retention import Retention
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy: Policy | None
+    retention: Retention
+    config: Mapping[str, Any] | None
+    resume: Resume
+    end_time: float | None
+    max_failed_saves: int
+
+    @classmethod
+    def checked(
+        cls,
+        clock: Clock,
+        *,
+        every: Any,
+        keep: Any,
+        config: Any,
+        resume: Any,
+        deadline: Any,
+        max_failed_saves: Any,
+    ) -> Settings:
+        check_policy(every)
+        return cls(
+            every,
+            Retention(keep),
+            plain_config(config),
+            _resume(resume),
+            end_time(deadline, clock.unix()),
+            whole("max_failed_saves", max_failed_saves, "saves"),
+        )
+
+
+def checked_metrics(metrics: object) -> dict[str, float]:
+    """Numbers by name. A tensor or an array of one element counts as a number."""
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise wrong("metrics", 'a mapping of names to numbers, such as {"loss": 0.2}', metrics)
+    return {name: _number(name, value) for name, value in metrics.items()}
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        number = value.item() if hasattr(value, "item") else value
+    except (ValueError, RuntimeError):
+        number = None
+    if not isinstance(number, numbers.Real):
+        raise wrong(f"metrics[{name!r}]", "a single number", value, of_type=True)
+    return int(number) if isinstance(number, int) and abs(number) < 2**63 else float(number)
+
+
+def _resume(resume: object) -> Resume:
+    if isinstance(resume, str) and resume in ("auto", "must", "never"):
+        return resume
+    if isinstance(resume, numbers.Integral) and not isinstance(resume, bool) and int(resume) >= 0:
+        return int(resume)
+    accepted = '"auto", "must", "never" or a step number (for a path, use init_from=)'
+    raise wrong("resume", accepted, resume, of_type=not isinstance(resume, str))

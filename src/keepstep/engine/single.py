@@ -1,0 +1,45 @@
+"""One checkpoint at a path of its own, outside any run."""
+
+from __future__ import annotations
+
+import time
+
+from keepstep.engine import catalog, commit
+from keepstep.engine.arena import Arena, CopyIn
+from keepstep.engine.reader import read_manifest
+from keepstep.engine.snapshot import Encoded, Snapshot
+from keepstep.errors import CorruptCheckpointError, KeepstepError, StorageError
+from keepstep.format.manifest import MANIFEST, Summary
+from keepstep.storage.local import LocalStorage
+from keepstep.storage.lock import FolderLock
+
+
+def write_single(storage: LocalStorage, encoded: Encoded, copy_in: CopyIn) -> None:
+    """Write durably. A checkpoint that is there already stays whole until this one is."""
+    if catalog.folders(storage):
+        raise KeepstepError(f"{storage.root} is a run's directory: save to a folder of its own")
+    images = Arena().fill(encoded.leaves, copy_in)
+    snapshot = Snapshot.of(Summary(created=time.time()), encoded, images)
+    try:
+        storage.make_folder("")
+        lock = FolderLock(storage.root)
+        try:
+            commit.tidy(storage, "")
+            commit.write(storage, "", snapshot, _files_to_replace(storage))
+        finally:
+            lock.release()
+    except OSError as error:
+        raise StorageError.wrapping(error, f"could not save to {storage.root}: {error}") from error
+
+
+def _files_to_replace(storage: LocalStorage) -> list[str] | None:
+    present = storage.list("")
+    try:
+        if commit.PENDING in present:
+            raise CorruptCheckpointError(f"{storage.locate(commit.PENDING)} cannot be read")
+        return list(read_manifest(storage, "").files) if MANIFEST in present else None
+    except CorruptCheckpointError as error:
+        raise KeepstepError(
+            f"{error}. It may be another program's file, so it is not overwritten: "
+            "remove it, or save to another folder"
+        ) from None

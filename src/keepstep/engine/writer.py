@@ -1,0 +1,141 @@
+"""The background thread that makes a snapshot durable, and then removes what no rule wants."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from keepstep._log import WarnOnce, log, warn
+from keepstep.engine import catalog, commit
+from keepstep.engine.catalog import Checkpoint
+from keepstep.engine.clock import Clock
+from keepstep.engine.reader import read_manifest
+from keepstep.engine.snapshot import Snapshot
+from keepstep.errors import KeepstepError
+from keepstep.policy.retention import Retention
+from keepstep.storage.base import Storage
+
+
+@dataclass(frozen=True)
+class Outcome:
+    snapshot: Snapshot
+    seconds: float
+    error: BaseException | None
+
+
+class Writer:
+    """Runs one job at a time. All its methods are for the training thread."""
+
+    def __init__(
+        self, storage: Storage, retention: Retention, clock: Clock, on_done: Callable[[], None]
+    ) -> None:
+        self._storage = storage
+        self._retention = retention
+        self._now = clock.now
+        self._on_done = on_done
+        self._thread: threading.Thread | None = None
+        self._idle = threading.Event()
+        self._idle.set()
+        self._outcome: Outcome | None = None
+        self._known: dict[str, Checkpoint] = {}
+        self._warn_once = WarnOnce()
+        self._short_of_space = False
+        self._diverged = False
+
+    @property
+    def busy(self) -> bool:
+        return not self._idle.is_set()
+
+    def prepare(self, prefault: Callable[[], None], size: int) -> None:
+        """Get ready for a first checkpoint of about ``size`` bytes."""
+        self._check_space(size)
+        self._start(prefault)
+
+    def submit(self, snapshot: Snapshot) -> None:
+        self._start(lambda: self._write(snapshot))
+
+    def join(self) -> None:
+        self._idle.wait()
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
+
+    def collect(self) -> Outcome | None:
+        """How the last write ended; once, and only after it has."""
+        if self.busy:
+            return None
+        outcome, self._outcome = self._outcome, None
+        return outcome
+
+    def _start(self, job: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                job()
+            finally:
+                self._idle.set()
+                self._on_done()
+
+        self.join()
+        self._idle.clear()
+        try:
+            self._thread = threading.Thread(target=run, name="keepstep-writer", daemon=True)
+            self._thread.start()
+        except RuntimeError:  # No thread is to be had. A stall is better than no checkpoint.
+            self._thread = None
+            run()
+
+    def _write(self, snapshot: Snapshot) -> None:
+        began, failure = self._now(), None
+        try:
+            folder = catalog.new_folder(self._storage, snapshot.summary.step)
+            manifest = commit.write(self._storage, folder, snapshot)
+            self._known[folder] = written = Checkpoint.of(manifest, self._storage.locate(folder))
+            log.debug("keepstep: saved %s (%s)", written.path, written.reason)
+            if manifest.not_finite and not self._diverged:
+                warn(
+                    f"training has diverged: {manifest.not_finite[0]} is not finite at step "
+                    f"{written.step}. The checkpoint is marked, and the last healthy one is kept"
+                )
+            self._diverged = written.diverged
+            self._prune()
+            self._check_space(written.size)
+        except BaseException as error:
+            failure = error
+        self._outcome = Outcome(snapshot, self._now() - began, failure)
+
+    def _prune(self) -> None:
+        try:
+            for checkpoint in self._retention.unwanted(self._refresh()):
+                commit.remove(self._storage, checkpoint.path.name)
+                del self._known[checkpoint.path.name]
+        except OSError as error:
+            self._warn_once(f"could not remove an old checkpoint: {error}")
+
+    def _refresh(self) -> list[Checkpoint]:
+        """The checkpoints that can be judged. One that cannot be read is never removed."""
+        known = {}
+        for folder in catalog.folders(self._storage):
+            if folder in self._known:
+                known[folder] = self._known[folder]
+            elif not catalog.was_committed(self._storage, folder):
+                commit.tidy(self._storage, folder)
+            else:
+                try:
+                    manifest = read_manifest(self._storage, folder)
+                except KeepstepError as error:
+                    self._warn_once(f"{error}. That checkpoint is left alone")
+                else:
+                    known[folder] = Checkpoint.of(manifest, self._storage.locate(folder))
+        self._known = known
+        return list(known.values())
+
+    def _check_space(self, size: int) -> None:
+        free = self._storage.free_bytes()
+        short = free is not None and free < size
+        if short and not self._short_of_space:
+            warn(
+                f"too little space for the next checkpoint: it needs {size:,} bytes, and "
+                f"{self._storage.locate('')} has {free:,} free. Old ones go only once it is whole"
+            )
+        self._short_of_space = short

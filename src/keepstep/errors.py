@@ -1,0 +1,70 @@
+"""Every exception that keepstep raises."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+class KeepstepError(Exception):
+    """Base of keepstep's errors."""
+
+
+class MismatchError(KeepstepError):
+    """A checkpoint does not fit the objects it was to be loaded into.
+
+    The message is a summary; ``differences`` lists every difference, one line each.
+    """
+
+    def __init__(self, message: str, differences: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.differences = tuple(differences)
+
+
+class CorruptCheckpointError(KeepstepError):
+    """Stored bytes are not the ones that were written."""
+
+
+class Preempted(SystemExit):
+    """The run saved and stopped, for a signal or a deadline. ``code`` is the exit status."""
+
+    def __init__(self, code: int = 143, step: int = 0, cause: str = "SIGTERM") -> None:
+        super().__init__(code)
+        self.step = step
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"stopped at step {self.step} for {self.cause}"
+
+
+# The rest are internal: users catch them as KeepstepError, or as the built-in beside it.
+
+
+class ArgumentError(KeepstepError, ValueError):
+    """An argument has a value that is not accepted."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument has a type that is not accepted."""
+
+
+class UnstorableError(KeepstepError, TypeError):
+    """The state holds a value that the format cannot express."""
+
+
+class UnsupportedCheckpointError(KeepstepError):
+    """A checkpoint may be sound, but a newer release wrote it."""
+
+
+class NoCheckpointError(KeepstepError, FileNotFoundError):
+    """There is no checkpoint where one was asked for."""
+
+
+class StorageError(KeepstepError, OSError):
+    """The storage failed. This says nothing about the checkpoints on it."""
+
+    @classmethod
+    def wrapping(cls, cause: BaseException, message: str) -> StorageError:
+        error = cls(message)
+        error.errno = getattr(cause, "errno", None)
+        error.__cause__ = cause
+        return error

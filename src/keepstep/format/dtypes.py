@@ -1,0 +1,67 @@
+"""The element types of stored tensors, by the names that torch and NumPy give them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+"""A flat run of bytes."""
+
+
+@dataclass(frozen=True)
+class DType:
+    size: int
+    code: str
+    """The safetensors type that holds it."""
+    parts: int = 1
+    """Where safetensors has no such type: how many elements of ``code`` make one."""
+    exponent: tuple[int, int] | None = None
+    """For IEEE floats: the bytes in one real number, and the bits of its infinity."""
+
+
+_HALF, _SINGLE, _DOUBLE = (2, 0x7C00), (4, 0x7F800000), (8, 0x7FF << 52)
+
+DTYPES: dict[str, DType] = {
+    "bool": DType(1, "BOOL"),
+    **{f"int{bits}": DType(bits // 8, f"I{bits}") for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": DType(bits // 8, f"U{bits}") for bits in (8, 16, 32, 64)},
+    "float16": DType(2, "F16", exponent=_HALF),
+    "bfloat16": DType(2, "BF16", exponent=(2, 0x7F80)),
+    "float32": DType(4, "F32", exponent=_SINGLE),
+    "float64": DType(8, "F64", exponent=_DOUBLE),
+    "complex32": DType(4, "F16", parts=2, exponent=_HALF),
+    "complex64": DType(8, "C64", exponent=_SINGLE),
+    "complex128": DType(16, "F64", parts=2, exponent=_DOUBLE),
+    "float8_e4m3fn": DType(1, "F8_E4M3"),
+    "float8_e5m2": DType(1, "F8_E5M2"),
+    "bits16": DType(2, "U16"),
+    **{
+        name: DType(1, "U8")
+        for name in (
+            *("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"),
+            *("bits8", "bits1x8", "bits2x4", "bits4x2"),
+            *(f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
+        )
+    },
+}
+
+
+def byte_count(dtype: str, shape: tuple[int, ...]) -> int:
+    return DTYPES[dtype].size * math.prod(shape)
+
+
+def is_finite(dtype: str, data: Bytes) -> bool:
+    """Whether no element is NaN or infinite. Types of one byte count as finite."""
+    exponent = DTYPES[dtype].exponent
+    if exponent is None or not data.size:
+        return True
+    size, infinity = exponent
+    # As integers, inf and NaN are the largest positive values, or with the sign bit the largest
+    # unsigned ones. Two reductions need no temporary, and serve bfloat16, which NumPy lacks.
+    if int(data.view(f"<i{size}").max()) >= infinity:
+        return False
+    return int(data.view(f"<u{size}").max()) < infinity + (1 << (8 * size - 1))

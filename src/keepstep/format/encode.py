@@ -1,0 +1,186 @@
+"""Nested state to a JSON tree and named leaves.
+
+JSON's own values stand as they are. Anything else is an object whose ``"$"`` names its type.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from keepstep.errors import UnstorableError
+from keepstep.format.dtypes import DTYPES
+from keepstep.format.leaves import Leaves, Path
+from keepstep.format.limits import MAX_NESTING
+from keepstep.format.values import CODECS, FACTORIES, to_text
+
+Node = Any
+
+_INLINE_BYTES = 256
+_INLINE_ITEMS = 64
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_STORABLE = (
+    "tensors, NumPy values, numbers, strings, bytes, and dicts, lists, tuples and sets of them"
+)
+
+
+def spell(path: Path) -> str:
+    """A path as its owner would write it: ``state['opt']['state'][0]``."""
+    root = "run.vars" if path[0] is VARS else f"state[{path[0]!r}]"
+    return root + "".join(f"[{key!r}]" for key in path[1:])
+
+
+class _Vars(str):
+    pass
+
+
+VARS = _Vars("vars")
+"""Heads the paths of ``run.vars``, which is no member of ``state``."""
+
+
+def refuse(path: Path, what: str, advice: str = "") -> UnstorableError:
+    advice = advice or f"A checkpoint holds {_STORABLE}: convert it, or leave it out"
+    return UnstorableError(f"{spell(path)} cannot be stored: it is {what}. {advice}")
+
+
+class Encoder:
+    """Encodes values whose leaves go to one file. Frameworks add types through ``foreign``."""
+
+    def __init__(self, leaves: Leaves, stem: str, *, shared: bool = False) -> None:
+        """In a file that is ``shared`` among objects, keys begin with the object's name."""
+        self._leaves = leaves
+        self._stem = stem
+        self._first_key = 0 if shared else 1
+
+    def encode(self, value: Any, path: Path) -> Node:
+        kind = type(value)
+        if (
+            value is None
+            or kind is bool
+            or (kind is str and _is_text(value))
+            or (kind is float and math.isfinite(value))
+            or (kind is int and abs(value) <= 2**63)
+        ):
+            return value
+        if (node := self.foreign(value, path)) is not None:
+            return node
+        if kind in CODECS:
+            return {"$": CODECS[kind].tag, "value": CODECS[kind].write(value)}
+        if kind in (bytes, bytearray):
+            return {"$": kind.__name__, **self._raw(bytes(value), path)}
+        if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+            return self._numpy(value, path)
+        if isinstance(value, np.dtype):
+            return {"$": "numpy.dtype", "dtype": _describe(value, path)}
+        if len(path) > MAX_NESTING:
+            what = f"nested over {MAX_NESTING} levels deep, which is the limit"
+            raise refuse(path[:6], what, "Does it contain itself?")
+        return self._container(value, path)
+
+    def foreign(self, value: Any, path: Path) -> Node | None:
+        """The node for a framework's value, or None if ``value`` is not one."""
+        return None
+
+    def leaf(
+        self,
+        path: Path,
+        dtype: str,
+        shape: tuple[int, ...],
+        source: Any,
+        identity: Hashable = None,
+        is_parameter: bool = False,
+    ) -> str:
+        key = ".".join(map(str, path[self._first_key :] or path))
+        return self._leaves.add(self._stem, key, dtype, shape, source, identity, is_parameter)
+
+    def _container(self, value: Any, path: Path) -> Node:
+        kind = type(value)
+        if kind is dict:
+            return self._mapping(value, path)
+        if kind in (OrderedDict, Counter, defaultdict):
+            node = {"$": kind.__name__, "value": self._mapping(value, path)}
+            if kind is defaultdict:
+                node["factory"] = _factory_name(value.default_factory, path)
+            # torch keeps each module's version here, and load_state_dict acts on it.
+            if isinstance(metadata := getattr(value, "_metadata", None), Mapping):
+                node["metadata"] = self._mapping(metadata, (*path, "_metadata"))
+            return node
+        if kind in (Namespace, SimpleNamespace):
+            return {"$": kind.__name__, "value": self._mapping(vars(value), path)}
+        if kind is list:
+            return self._sequence(value, path)
+        if kind is tuple:
+            return {"$": "tuple", "value": self._sequence(value, path)}
+        if kind is deque:
+            return {"$": "deque", "value": self._sequence(value, path), "maxlen": value.maxlen}
+        if kind in (set, frozenset):
+            # Sorted, so that equal sets give equal trees in every process.
+            members = sorted(self._items(value, path), key=json.dumps)
+            return {"$": kind.__name__, "value": members}
+        raise refuse(path, f"of type {kind.__module__}.{kind.__qualname__}")
+
+    def _mapping(self, value: Mapping[Any, Any], path: Path) -> Node:
+        if "$" not in value and all(type(key) is str and _is_text(key) for key in value):
+            return {key: self.encode(item, (*path, key)) for key, item in value.items()}
+        pairs = [
+            [self.encode(key, (*path, key)), self.encode(item, (*path, key))]
+            for key, item in value.items()
+        ]
+        return {"$": "pairs", "value": pairs}
+
+    def _sequence(self, value: Any, path: Path) -> Node:
+        # A long history of numbers would otherwise slow every save, and swell the manifest.
+        if len(value) > _INLINE_ITEMS and (kinds := set(map(type, value))) in ({float}, {int}):
+            dtype = "float64" if float in kinds else "int64"
+            try:
+                packed = np.array(value, dtype)
+            except OverflowError:
+                return self._items(value, path)
+            leaf = self.leaf(path, dtype, packed.shape, packed)
+            return {"$": "numbers", "of": kinds.pop().__name__, "leaf": leaf}
+        return self._items(value, path)
+
+    def _items(self, value: Iterable[Any], path: Path) -> list[Node]:
+        return [self.encode(item, (*path, index)) for index, item in enumerate(value)]
+
+    def _raw(self, data: bytes, path: Path) -> dict[str, str]:
+        if len(data) <= _INLINE_BYTES:
+            return {"base64": to_text(data)}
+        return {"leaf": self.leaf(path, "uint8", (len(data),), np.frombuffer(data, np.uint8))}
+
+    def _numpy(self, value: Any, path: Path) -> Node:
+        array = np.asarray(value)
+        node = {"dtype": _describe(array.dtype, path)}
+        if isinstance(value, np.generic):
+            return {"$": "numpy.scalar", **node, "base64": to_text(array.tobytes())}
+        node = {"$": "numpy.array", **node, "shape": list(array.shape)}
+        if array.dtype.name in DTYPES and array.dtype.isnative:
+            return {**node, "leaf": self.leaf(path, array.dtype.name, array.shape, array)}
+        return {**node, **self._raw(array.tobytes(), path)}
+
+
+def _is_text(text: str) -> bool:
+    return text.isascii() or _SURROGATE.search(text) is None
+
+
+def _describe(dtype: np.dtype[Any], path: Path) -> Node:
+    if dtype.hasobject or dtype.isbuiltin == 2:
+        raise refuse(path, f"a NumPy value of dtype {dtype}")
+    return json.loads(json.dumps(np.lib.format.dtype_to_descr(dtype)))
+
+
+def _factory_name(factory: Any, path: Path) -> str | None:
+    if factory is None:
+        return None
+    if factory not in FACTORIES.values():
+        advice = f"Use one of {', '.join(FACTORIES)}, or a plain dict"
+        raise refuse(path, f"a defaultdict whose factory is {factory!r}", advice)
+    return str(factory.__name__)

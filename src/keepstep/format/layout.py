@@ -1,0 +1,55 @@
+"""Where each tensor lies in a safetensors file."""
+
+from __future__ import annotations
+
+import json
+import struct
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from keepstep.errors import UnstorableError
+from keepstep.format.dtypes import DTYPES, byte_count
+from keepstep.format.limits import MAX_HEADER_BYTES
+
+SUFFIX = ".safetensors"
+_DATA_ALIGNMENT = 64
+
+
+class Spec(NamedTuple):
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    specs: tuple[Spec, ...]
+    header: bytes
+    spans: tuple[tuple[int, int], ...]
+    """For each of ``specs``, its first byte in the file and the byte after its last."""
+    size: int
+
+
+def lay_out(specs: tuple[Spec, ...]) -> Layout:
+    """Place the widest types first: safetensors allows no holes, and so all stay aligned."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, dtype, shape in sorted(specs, key=lambda spec: -DTYPES[spec.dtype].size):
+        kind = DTYPES[dtype]
+        start, end = end, end + byte_count(dtype, shape)
+        entries[key] = {
+            "dtype": kind.code,
+            "shape": shape if kind.parts == 1 else (*shape, kind.parts),
+            "data_offsets": (start, end),
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    if len(text) > MAX_HEADER_BYTES - _DATA_ALIGNMENT:
+        raise UnstorableError(
+            f"the names of one object's {len(specs):,} tensors take {len(text):,} bytes, "
+            f"over the limit of {MAX_HEADER_BYTES:,}"
+        )
+    text += b" " * (-(len(text) + 8) % _DATA_ALIGNMENT)
+    header = struct.pack("<Q", len(text)) + text
+    offsets = (entries[spec.key]["data_offsets"] for spec in specs)
+    spans = tuple((len(header) + start, len(header) + stop) for start, stop in offsets)
+    return Layout(specs, header, spans, len(header) + end)

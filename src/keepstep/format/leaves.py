@@ -1,0 +1,75 @@
+"""The byte ranges of a state, and the names they are stored under."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from keepstep.errors import UnstorableError
+from keepstep.format.layout import Spec
+from keepstep.format.limits import MAX_TENSORS
+
+Path = tuple[Any, ...]
+"""The keys and indices that lead to a value. The first is the name of its object."""
+
+
+@dataclass(slots=True)
+class Leaf:
+    spec: Spec
+    source: Any
+    """A NumPy array, or a framework's tensor."""
+    is_parameter: bool
+
+
+class Leaves:
+    """Collects leaves by file. A leaf's name is ``<file stem>/<key in that file>``."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, list[Leaf]] = {}
+        self.aliases: dict[str, str] = {}
+        """For each tied tensor, the name under which its bytes are stored."""
+        self.by_name: dict[str, Leaf] = {}
+        self._by_identity: dict[Hashable, str] = {}
+
+    def new_file(self, wanted: str) -> str:
+        """A stem like ``wanted`` that is safe and unused on any file system."""
+        base = re.sub(r"[^\w-]", "_", wanted)[:48] or "_"
+        taken = {stem.casefold() for stem in self.files}
+        stem, copies = base, 1
+        while stem.casefold() in taken:
+            copies += 1
+            stem = f"{base}-{copies}"
+        self.files[stem] = []
+        return stem
+
+    def add(
+        self,
+        stem: str,
+        key: str,
+        dtype: str,
+        shape: tuple[int, ...],
+        source: Any,
+        identity: Hashable = None,
+        is_parameter: bool = False,
+    ) -> str:
+        """Name a leaf. Leaves with one ``identity`` are stored once."""
+        if not key.isascii():
+            key = key.encode(errors="backslashreplace").decode()
+        base, copies = key, 1
+        name = f"{stem}/{key}"
+        while name in self.by_name or name in self.aliases or key == "__metadata__":
+            copies += 1
+            key = f"{base}#{copies}"
+            name = f"{stem}/{key}"
+        if len(self.by_name) + len(self.aliases) >= MAX_TENSORS:
+            raise UnstorableError(f"the state has over {MAX_TENSORS:,} tensors, which is the limit")
+        first = name if identity is None else self._by_identity.setdefault(identity, name)
+        if first != name:
+            self.aliases[name] = first
+            self.by_name[first].is_parameter |= is_parameter
+        else:
+            self.by_name[name] = leaf = Leaf(Spec(key, dtype, shape), source, is_parameter)
+            self.files[stem].append(leaf)
+        return name

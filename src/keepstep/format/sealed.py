@@ -1,0 +1,54 @@
+"""JSON documents that carry their own checksum and format version.
+
+The envelope is the same in every format version, so that a reader can tell a newer file from
+a damaged one: the first member is the checksum of all the bytes that follow it.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import xxhash
+
+from keepstep.errors import CorruptCheckpointError, UnsupportedCheckpointError
+
+FORMAT_VERSION = 1
+
+_OPENING = b'{"checksum":"'
+_BODY_AT = len(_OPENING) + 16 + len(b'",')
+
+
+def seal(document: dict[str, Any]) -> bytes:
+    versioned = {"format_version": FORMAT_VERSION, **document}
+    body = json.dumps(versioned, separators=(",", ":"), allow_nan=False).encode()[1:]
+    return _head(body) + body
+
+
+def is_sealed(data: bytes) -> bool:
+    """Whether ``data`` begins like one of keepstep's documents."""
+    return data.startswith(_OPENING)
+
+
+def unseal(data: bytes, where: str) -> dict[str, Any]:
+    if not data:
+        raise CorruptCheckpointError(f"{where} is empty")
+    if data[:_BODY_AT] != _head(memoryview(data)[_BODY_AT:]):
+        raise CorruptCheckpointError(f"{where} does not match its checksum: it is cut or damaged")
+    try:
+        document: dict[str, Any] = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise CorruptCheckpointError(f"{where} is not readable JSON ({error})") from None
+    version = document.get("format_version")
+    if type(version) is not int or version < 1:
+        raise CorruptCheckpointError(f"{where} has no valid format version")
+    if version > FORMAT_VERSION:
+        raise UnsupportedCheckpointError(
+            f"{where} has format version {version}, newer than this keepstep reads "
+            f"({FORMAT_VERSION}). It is not damaged: upgrade keepstep to open it"
+        )
+    return document
+
+
+def _head(body: bytes | memoryview) -> bytes:
+    return _OPENING + xxhash.xxh3_64_hexdigest(body).encode() + b'",'

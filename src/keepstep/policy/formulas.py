@@ -1,0 +1,51 @@
+"""The arithmetic behind the policies. Everything is in seconds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+_MEMORY = 0.9
+"""The weight that earlier failures keep at each new one."""
+
+
+def budget_period(save_cost: float, percent: float) -> float:
+    """The training time between saves at which saving takes ``percent`` of wall time."""
+    return 100 * save_cost / percent - save_cost
+
+
+def first_order_period(save_cost: float, mtbf: float) -> float:
+    """Young's (1974) approximation of the period that wastes least."""
+    return math.sqrt(2 * save_cost * mtbf)
+
+
+def optimal_period(save_cost: float, mtbf: float) -> float:
+    """The period ``x * mtbf`` that wastes least: ``-x - log(1 - x) = save_cost / mtbf``."""
+    if save_cost <= 0 or mtbf <= 0:
+        return 0.0
+    ratio = save_cost / mtbf
+    if ratio < 1e-10:  # The equation cancels to rounding error here; its series does not.
+        return first_order_period(save_cost, mtbf) - 2 * save_cost / 3
+    if ratio > 40:
+        return mtbf
+    # With y = -log(1 - x) it is convex and has no pole, so Newton's method cannot stray.
+    y = math.sqrt(2 * ratio) + ratio
+    for _ in range(12):
+        y -= (y + math.expm1(-y) - ratio) / -math.expm1(-y)
+    return -math.expm1(-y) * mtbf
+
+
+def estimate_mtbf(failures: Sequence[float], uptime: float, prior: float | None) -> float | None:
+    """The mean time between failures, or None if there is nothing to go on.
+
+    With a prior, the prior's weight halves at each failure and old failures fade.
+    Without one, this is the plain mean.
+    """
+    if prior is None:
+        return (sum(failures) + uptime) / len(failures) if failures else None
+    count = exposure = 0.0
+    for lifetime in failures:
+        count = _MEMORY * count + 1
+        exposure = _MEMORY * exposure + lifetime
+    weight: float = 0.5 ** len(failures)
+    return (weight * prior + exposure + uptime) / (weight + count)

@@ -1,0 +1,224 @@
+"""The policies: when to save."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass, fields
+from datetime import timedelta
+
+from keepstep._arguments import Duration, is_bare_number, positive, seconds, whole, wrong
+from keepstep.errors import ArgumentError
+from keepstep.policy import formulas
+from keepstep.policy.conditions import Conditions, Policy
+
+Bound = int | str | timedelta
+
+_PERCENT = "a percentage of wall time above 0 and at most 100 (3 means 3%, 0.03 means 0.03%)"
+_RATE = 'failures per step, above 0 and at most 1 (for failures in time, give mtbf="6h")'
+_BOUND = 'a whole number of steps, or a duration with its unit such as "10m"'
+_NEVER = 2**62
+_ROUNDING = 1e-12
+"""Keeps 1980.0000000000002 steps from being rounded up to 1981."""
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class BoundedPolicy:
+    """What the built-in policies share: ``min_interval`` and ``max_interval``."""
+
+    min_interval: Bound | None = None
+    max_interval: Bound | None = None
+
+    def __post_init__(self) -> None:
+        low = self._check_bound("min_interval", self.min_interval)
+        high = self._check_bound("max_interval", self.max_interval)
+        if low and high and low[1] == high[1] and low[0] > high[0]:
+            raise ArgumentError(
+                f"{self._name('min_interval')} must not exceed max_interval; "
+                f"got {self.min_interval!r} and {self.max_interval!r}"
+            )
+
+    def interval(self, conditions: Conditions) -> int:
+        """The number of steps between two saves. Where the bounds cross, the upper one wins."""
+        steps = self._unbounded(conditions)
+        if isinstance(self.min_interval, str | timedelta):
+            steps = max(steps, _round_up(seconds("", self.min_interval) / conditions.step_time))
+        elif self.min_interval is not None:
+            steps = max(steps, int(self.min_interval))
+        return max(1, min(steps, self.ceiling(conditions.step_time)))
+
+    def ceiling(self, step_time: float) -> int:
+        """``max_interval`` in steps."""
+        if isinstance(self.max_interval, str | timedelta):
+            steps = seconds("", self.max_interval) / step_time
+            return max(1, math.floor(min(steps * (1 + _ROUNDING), _NEVER)))
+        return _NEVER if self.max_interval is None else int(self.max_interval)
+
+    def _unbounded(self, conditions: Conditions) -> int:
+        raise NotImplementedError
+
+    def _name(self, argument: str) -> str:
+        return f"{type(self).__name__}({argument}=)"
+
+    def _check_bound(self, argument: str, bound: object) -> tuple[float, str] | None:
+        name = self._name(argument)
+        if bound is None:
+            return None
+        if isinstance(bound, float) or (isinstance(bound, str) and is_bare_number(bound)):
+            raise wrong(name, _BOUND, bound, of_type=True)
+        if isinstance(bound, str | timedelta):
+            return seconds(name, bound, _BOUND), "seconds"
+        return whole(name, bound, "steps"), "steps"
+
+    def __repr__(self) -> str:
+        ordered = sorted(fields(self), key=lambda field: field.name.endswith("_interval"))
+        shown = (
+            f"{field.name}={getattr(self, field.name)!r}"
+            for field in ordered
+            if getattr(self, field.name) is not None or field.default is not None
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclass(frozen=True, repr=False)
+class Every(BoundedPolicy):
+    """Save at a fixed interval: ``Every(steps=500)`` or ``Every("10m")``."""
+
+    duration: str | timedelta | None = None
+    _: KW_ONLY
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.duration is None) == (self.steps is None):
+            raise ArgumentError(
+                'Every takes either steps or a duration: Every(steps=500) or Every("10m")'
+            )
+        if self.steps is not None:
+            whole(self._name("steps"), self.steps, "steps")
+        elif isinstance(self.duration, str | timedelta):
+            seconds(self._name("duration"), self.duration)
+        else:
+            accepted = 'a duration such as "90s" or "10m" (for steps, write Every(steps=500))'
+            raise wrong(self._name("duration"), accepted, self.duration, of_type=True)
+        super().__post_init__()
+
+    def _unbounded(self, conditions: Conditions) -> int:
+        if self.steps is not None:
+            return int(self.steps)
+        return _round(seconds("", self.duration) / conditions.step_time)
+
+
+@dataclass(frozen=True, repr=False)
+class MeasuredPolicy(BoundedPolicy):
+    """A policy that follows the cost of a save, and so never outruns the writer."""
+
+    def _unbounded(self, conditions: Conditions) -> int:
+        floor = _round_up(conditions.write_time / conditions.step_time)
+        return max(floor, self._wanted(conditions))
+
+    def _wanted(self, conditions: Conditions) -> int:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Overhead(MeasuredPolicy):
+    """Save as often as ``percent`` of wall time pays for. 3 means 3%; 0.03 means 0.03%."""
+
+    percent: float = 3
+
+    def __post_init__(self) -> None:
+        positive(self._name("percent"), self.percent, _PERCENT, most=100)
+        super().__post_init__()
+
+    def _wanted(self, conditions: Conditions) -> int:
+        return _budget_steps(conditions, self.percent)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Optimal(MeasuredPolicy):
+    """Save at the interval that wastes least for a known rate of failure.
+
+    Give ``mtbf``, the mean *time* between failures, or ``failure_rate``, the failures *per step*.
+    ``exact=False`` takes Young's first-order formula in place of the exact optimum.
+    """
+
+    mtbf: Duration | None = None
+    failure_rate: float | None = None
+    exact: bool = True
+
+    def __post_init__(self) -> None:
+        if (self.mtbf is None) == (self.failure_rate is None):
+            raise ArgumentError(
+                'Optimal takes either mtbf, a duration such as "6h", '
+                "or failure_rate, in failures per step such as 5e-6"
+            )
+        if self.mtbf is not None:
+            seconds(self._name("mtbf"), self.mtbf)
+        else:
+            positive(self._name("failure_rate"), self.failure_rate, _RATE, most=1)
+        if not isinstance(self.exact, bool):
+            raise wrong(self._name("exact"), "True or False", self.exact, of_type=True)
+        super().__post_init__()
+
+    def _mtbf(self, conditions: Conditions) -> float:
+        if self.failure_rate is not None:
+            return conditions.step_time / self.failure_rate
+        return seconds("", self.mtbf)
+
+    def _wanted(self, conditions: Conditions) -> int:
+        period = formulas.optimal_period if self.exact else formulas.first_order_period
+        return _round(period(conditions.save_cost, self._mtbf(conditions)) / conditions.step_time)
+
+
+@dataclass(frozen=True, repr=False)
+class Adaptive(MeasuredPolicy):
+    """Stay within ``overhead`` percent of wall time until a failure, then use the learned rate.
+
+    ``prior_mtbf`` steadies the first estimates, and keeps cheap saves from running without pause.
+    """
+
+    overhead: float = 3
+    prior_mtbf: Duration | None = "1h"
+
+    def __post_init__(self) -> None:
+        positive(self._name("overhead"), self.overhead, _PERCENT, most=100)
+        if self.prior_mtbf is not None:
+            seconds(self._name("prior_mtbf"), self.prior_mtbf)
+        super().__post_init__()
+
+    def _mtbf(self, conditions: Conditions) -> float | None:
+        prior = None if self.prior_mtbf is None else seconds("", self.prior_mtbf)
+        return formulas.estimate_mtbf(conditions.failures, conditions.uptime, prior)
+
+    def _wanted(self, conditions: Conditions) -> int:
+        period = formulas.optimal_period(conditions.save_cost, self._mtbf(conditions) or 0.0)
+        steps = _round(period / conditions.step_time)
+        if conditions.failures:
+            return steps
+        return max(steps, _budget_steps(conditions, self.overhead))
+
+
+def check_policy(every: object) -> None:
+    if every is None:
+        return
+    if isinstance(every, type) or not callable(getattr(every, "interval", None)):
+        accepted = 'a policy such as Adaptive(), Every(steps=500) or Every("10m"), or None'
+        raise wrong("every", accepted, every, of_type=True)
+
+
+def assumed_mtbf(policy: Policy | None, conditions: Conditions) -> float | None:
+    """The MTBF that ``policy`` acts on; for a policy that needs none, the observed one."""
+    if isinstance(policy, Adaptive | Optimal):
+        return policy._mtbf(conditions)
+    return formulas.estimate_mtbf(conditions.failures, conditions.uptime, None)
+
+
+def _budget_steps(conditions: Conditions, percent: float) -> int:
+    return _round_up(formulas.budget_period(conditions.save_cost, percent) / conditions.step_time)
+
+
+def _round(steps: float) -> int:
+    return round(min(steps, _NEVER))
+
+
+def _round_up(steps: float) -> int:
+    return math.ceil(min(steps * (1 - _ROUNDING), _NEVER))

@@ -1,0 +1,185 @@
+"""Storage in a folder of a POSIX file system."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from os import path as paths
+
+from keepstep._arguments import wrong
+from keepstep.storage.base import draft_of
+
+_WRITE_SIZE = 64 << 20
+_DIRECT_FROM = 1 << 20
+"""A smaller file is not worth bypassing the page cache for."""
+_NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class LocalStorage:
+    def __init__(self, root: str | os.PathLike[str], argument: str = "directory") -> None:
+        if not isinstance(root, str | os.PathLike):
+            raise wrong(argument, "a path, as a string or a Path", root, of_type=True)
+        text = os.fsdecode(root)
+        if not text or "\0" in text or re.match(r"[a-zA-Z][\w+]+://", text):
+            raise wrong(argument, "a path on a mounted file system", root)
+        # Resolved once, so that neither chdir nor a repointed link moves a live run.
+        self.root = paths.realpath(paths.expanduser(text))
+
+    def locate(self, name: str) -> str:
+        return paths.join(self.root, name) if name else self.root
+
+    def list(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.locate(folder))
+        except _ABSENT:
+            return []
+
+    def size(self, name: str) -> int:
+        where = self.locate(name)
+        with suppress(NotADirectoryError):
+            status = os.stat(where)
+            if stat.S_ISREG(status.st_mode):  # Opening a pipe would block for ever.
+                return status.st_size
+        raise FileNotFoundError(errno.ENOENT, "Not a regular file", where)
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[_OpenFile]:
+        with _opened(self.locate(name), os.O_RDONLY) as descriptor:
+            yield _OpenFile(descriptor)
+
+    def make_folder(self, folder: str) -> None:
+        _make_folder(self.locate(folder))
+
+    def create(self, name: str, data: memoryview, size: int | None = None) -> None:
+        where = self.locate(name)
+        with _opened(where, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+            if size is not None and size >= _DIRECT_FROM and _write_direct(where, data):
+                os.ftruncate(descriptor, size)
+            else:
+                _write(descriptor, data[:size])
+                if size is not None and size >= _DIRECT_FROM:
+                    os.ftruncate(descriptor, size)  # The refused attempt may have run past it.
+            _sync(descriptor)
+
+    def publish(self, name: str, data: bytes) -> None:
+        draft = draft_of(name)
+        self.remove(draft)
+        try:
+            self.create(draft, memoryview(data))
+            self.rename(draft, name)
+        except OSError:
+            with suppress(OSError):
+                self.remove(draft)
+            raise
+
+    def rename(self, name: str, new_name: str) -> None:
+        old, new = self.locate(name), self.locate(new_name)
+        os.rename(old, new)
+        for folder in dict.fromkeys(map(paths.dirname, (new, old))):
+            _sync_folder(folder)
+
+    def sync_folder(self, folder: str) -> None:
+        _sync_folder(self.locate(folder))
+
+    def remove(self, name: str) -> None:
+        with suppress(*_ABSENT):
+            os.unlink(self.locate(name))
+
+    def remove_folder(self, folder: str) -> None:
+        try:
+            os.rmdir(self.locate(folder))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+    def free_bytes(self) -> int | None:
+        try:
+            status = os.statvfs(self.root)
+        except OSError:
+            return None
+        return status.f_bavail * status.f_frsize if status.f_blocks else None
+
+
+class _OpenFile:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def read_into(self, start: int, target: memoryview) -> int:
+        done = 0
+        while done < len(target):
+            count = os.preadv(self._descriptor, [target[done:]], start + done)
+            if not count:
+                break
+            done += count
+        return done
+
+
+@contextmanager
+def _opened(where: str, flags: int) -> Iterator[int]:
+    descriptor = os.open(where, flags, 0o666)
+    try:
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        error.filename = error.filename or where
+        raise
+
+
+def _write(descriptor: int, data: memoryview) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done : done + _WRITE_SIZE], done)
+
+
+def _write_direct(where: str, data: memoryview) -> bool:
+    """Write past the page cache. File systems that refuse do so at the open, or at a write."""
+    direct = getattr(os, "O_DIRECT", None)
+    if direct is None:
+        return False
+    try:
+        with _opened(where, os.O_WRONLY | direct) as descriptor:
+            _write(descriptor, data)
+    except OSError as error:
+        if error.errno not in (*_NOT_OFFERED, errno.EFAULT):
+            raise
+        return False
+    return True
+
+
+def _sync(descriptor: int) -> None:
+    full = getattr(fcntl, "F_FULLFSYNC", None)
+    if full is not None:  # On macOS, fsync stops at the drive's cache.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, full)
+            return
+    os.fsync(descriptor)
+
+
+def _sync_folder(where: str) -> None:
+    try:
+        with _opened(where, os.O_RDONLY) as descriptor:
+            _sync(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:  # Some network file systems cannot sync a folder.
+            raise
+
+
+def _make_folder(where: str) -> None:
+    if paths.isdir(where):
+        return
+    parent = paths.dirname(where)
+    _make_folder(parent)
+    try:
+        os.mkdir(where)
+    except FileExistsError:
+        if not paths.isdir(where):
+            raise NotADirectoryError(errno.ENOTDIR, "It is a file, not a folder", where) from None
+    _sync_folder(parent)

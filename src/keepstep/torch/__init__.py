@@ -1,0 +1,16 @@
+"""keepstep for PyTorch."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        'keepstep.torch needs PyTorch: run pip install torch, or install the "torch" extra',
+        name="torch",
+    ) from None
+
+from keepstep.torch.files import load, save
+from keepstep.torch.run import Run
+
+__all__ = ["Run", "load", "save"]

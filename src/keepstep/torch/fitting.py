@@ -1,0 +1,219 @@
+"""Comparing one live object with its entry in a checkpoint, and planning how to load it."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+from torch.optim.lr_scheduler import LRScheduler
+
+from keepstep.engine.reader import Stored
+from keepstep.format.compare import Difference, Form, compare
+from keepstep.format.decode import members
+from keepstep.format.encode import Node
+from keepstep.format.manifest import ObjectEntry
+from keepstep.torch import optimizers, private, rng
+from keepstep.torch.state import is_touchy, kind_of, type_of
+from keepstep.torch.tensors import identity, is_dense, read_value, short_name
+
+
+@dataclass
+class Plan:
+    tree: Node
+    """What to read. With differences, only the part that fits."""
+    load: Callable[[Any], None] | None
+    """None if no part fits."""
+    differences: list[Difference] = field(default_factory=list)
+    targets: list[tuple[str, torch.Tensor]] = field(default_factory=list)
+    """Leaves, and the live tensors that may be overwritten with them."""
+    trial: Callable[[], list[Difference]] | None = None
+    """For an object that only its own ``load_state_dict`` can judge."""
+
+
+def plan(
+    stored: Stored, name: str, entry: ObjectEntry, live: Any, parameters: Mapping[str, Any]
+) -> Plan:
+    kind = kind_of(live)
+    typed = kind in ("optimizer", "generator") or isinstance(live, LRScheduler)
+    if entry.kind != "value" and (entry.kind != kind or (typed and entry.type != type_of(live))):
+        return _unfit(name, f"a {entry.type} in the checkpoint, a {type_of(live)} here")
+    if kind == "module":
+        return _module(stored, name, entry.tree, live)
+    if kind == "optimizer":
+        return _optimizer(stored, name, entry.tree, live, parameters)
+    if kind == "tensor":
+        return _tensor(stored, name, entry.tree, live)
+    if kind == "generator" and entry.kind == kind:
+        return Plan(entry.tree, lambda state: rng.set_state(live, state))
+    if kind == "generator":
+        return _unfit(name, f"a {entry.type} in the checkpoint, a {type_of(live)} here")
+    return _object(stored, name, entry.tree, live)
+
+
+def _unfit(name: str, cause: str) -> Plan:
+    return Plan(None, None, [Difference(name, cause)])
+
+
+def _module(stored: Stored, name: str, tree: Node, module: torch.nn.Module) -> Plan:
+    saved = members(tree)
+    if saved is None:
+        return _unfit(name, "the checkpoint holds no state dict under this name")
+    live = module.state_dict()
+    here = {key: _live_form(value) for key, value in live.items()}
+    for prefix, owner in module.named_modules(remove_duplicate=False):
+        if private.resizes_on_load(owner):
+            buffers = owner.named_buffers(prefix, recurse=False)
+            here.update((key, None) for key, _ in buffers if key in here)
+    there = {key: _saved_form(stored, node) for key, node in saved.items()}
+    for key in saved.keys() & live.keys():
+        if here[key] is not None and there[key] is None:
+            there[key] = "no tensor", here[key][1]  # type: ignore[index]
+    differences = compare(name, there, here)
+    fitting = {k: v for k, v in saved.items() if k in here and here[k] in (None, there[k])}
+    owned = {t.data_ptr() for t in chain(module.parameters(), module.buffers()) if is_dense(t)}
+    targets = [
+        (node["leaf"], live[key])
+        for key, node in fitting.items()
+        if is_dense(live[key]) and _is_tensor(node) and there[key] == _live_form(live[key])
+        if live[key].data_ptr() in owned
+    ]
+    differences += _torn_ties(stored, name, targets)
+
+    def load(state: dict[str, Any]) -> None:
+        # A lazy module that never ran has nothing to restore.
+        for key in [key for key, value in state.items() if is_lazy(value)]:
+            del state[key]
+        module.load_state_dict(state, strict=len(state) == len(live))
+
+    part = {**tree, "value": fitting} if "$" in tree else fitting
+    return Plan(part, load, differences, targets)
+
+
+def _torn_ties(
+    stored: Stored, name: str, targets: list[tuple[str, torch.Tensor]]
+) -> Iterator[Difference]:
+    first: dict[Any, str] = {}
+    for leaf, tensor in targets:
+        other = first.setdefault(identity(tensor) or leaf, leaf)
+        if other != leaf:
+            hashes = [stored.manifest.tensor(each).chunks[0].hashes for each in (leaf, other)]
+            if hashes[0] != hashes[1]:
+                yield Difference(name, "tied here, but not in the checkpoint", f"{leaf}, {other}")
+
+
+def _optimizer(
+    stored: Stored, name: str, tree: Node, optimizer: Any, parameters: Mapping[str, Any]
+) -> Plan:
+    saved = members(tree) or {}
+    if "param_groups" not in saved:
+        return _unfit(name, "the checkpoint holds no optimizer state under this name")
+    groups = [group["params"] for group in read_value(stored, saved["param_groups"])]
+    if optimizers.FORMS in saved:
+        forms = read_value(stored, saved[optimizers.FORMS])
+    else:
+        forms = dict.fromkeys(chain.from_iterable(groups))
+    order, differences = optimizers.match(name, optimizer, groups, forms, parameters)
+    if differences:
+        return Plan(None, None, differences)
+    return Plan(tree, lambda state: optimizers.load(optimizer, state, order))
+
+
+def _tensor(stored: Stored, name: str, tree: Node, live: Any) -> Plan:
+    there, here = _saved_form(stored, tree), _live_form(live)
+    if there is None:
+        return _unfit(name, "the checkpoint holds no tensor under this name")
+    if differences := compare(name, {name: there}, {name: here}):
+        return Plan(None, None, differences)
+
+    def load(value: Any) -> None:
+        if isinstance(live, np.ndarray):
+            live[...] = value
+        else:
+            live.copy_(torch.as_tensor(value))
+
+    in_place = is_dense(live) and _is_tensor(tree)
+    return Plan(tree, load, targets=[(tree["leaf"], live.detach())] if in_place else [])
+
+
+def _object(stored: Stored, name: str, tree: Node, live: Any) -> Plan:
+    """Its tensors may rightly change shape, as a replay buffer's do, so differences are tried."""
+    if is_touchy(live):
+        return Plan(tree, live.load_state_dict)
+    current = live.state_dict()
+
+    def load(state: Any) -> None:
+        live.load_state_dict(_on_devices_of(current, state))
+
+    def trial() -> list[Difference]:
+        state, backup = read_value(stored, tree, to_device=True), copy.deepcopy(current)
+        try:
+            load(state)
+        except Exception as error:
+            return [Difference(name, f"its load_state_dict raised {error!r}"[:300])]
+        finally:
+            with suppress(Exception):
+                live.load_state_dict(backup)
+        return []
+
+    return Plan(tree, load, trial=None if _looks_alike(stored, tree, current) else trial)
+
+
+def _looks_alike(stored: Stored, tree: Node, live: Any) -> bool:
+    if isinstance(live, torch.Tensor):
+        return _saved_form(stored, tree) == _live_form(live)
+    if isinstance(live, Mapping) and (saved := members(tree)) is not None:
+        if saved.keys() != live.keys():
+            return False
+        return all(_looks_alike(stored, saved[key], live[key]) for key in saved)
+    if isinstance(live, list) and live and isinstance(live[0], torch.Tensor):
+        if not isinstance(tree, list) or len(tree) != len(live):
+            return False
+        return all(_looks_alike(stored, *pair) for pair in zip(tree, live, strict=True))
+    return True
+
+
+def _on_devices_of(live: Any, saved: Any) -> Any:
+    """``saved``, with each tensor on the device of the one that it replaces."""
+    if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+        return saved.to(live.device)
+    if isinstance(live, Mapping) and type(saved) in (dict, OrderedDict):
+        for key in saved.keys() & live.keys():
+            saved[key] = _on_devices_of(live[key], saved[key])
+    elif isinstance(live, list) and isinstance(saved, list):
+        saved[: len(live)] = map(_on_devices_of, live, saved)
+    return saved
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node, dict) and node.get("$") == "tensor"
+
+
+def _saved_form(stored: Stored, node: Node) -> Form | None:
+    tag = node.get("$") if isinstance(node, dict) else None
+    if tag in ("tensor", "numpy.array") and "leaf" in node:
+        entry = stored.manifest.tensor(node["leaf"])
+        return entry.dtype, entry.shape
+    if tag == "sparse":
+        return f"{node['layout']} {node['dtype']}", tuple(node["shape"])
+    if tag == "numpy.array":
+        return str(np.dtype(node["dtype"])), tuple(node["shape"])
+    if tag == "quantized" and (values := _saved_form(stored, node["value"]["values"])):
+        return f"q{values[0]}", values[1]
+    return None
+
+
+def _live_form(value: Any) -> Form | None:
+    if isinstance(value, np.ndarray):
+        return str(value.dtype), value.shape
+    if not isinstance(value, torch.Tensor) or is_lazy(value):
+        return None
+    layout = "" if value.layout == torch.strided else f"{short_name(value.layout)} "
+    return layout + short_name(value.dtype), tuple(value.shape)

@@ -1,0 +1,1 @@
+"""Keeping the place in a loader. Internal."""

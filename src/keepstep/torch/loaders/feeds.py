@@ -1,0 +1,153 @@
+"""All the loaders of a run: choosing how to follow each, and knowing each again after a restart."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+
+from keepstep._arguments import wrong
+from keepstep.errors import ArgumentError
+from keepstep.torch import private
+from keepstep.torch.loaders.feed import Context, Feed, Saved, describe
+from keepstep.torch.loaders.hooks import observing
+from keepstep.torch.loaders.indexed import IndexedFeed
+from keepstep.torch.loaders.oneshot import OneShotFeed
+from keepstep.torch.loaders.persistence import Persistence, Progressing
+from keepstep.torch.loaders.stateful import StatefulFeed
+from keepstep.torch.loaders.streamed import StreamedFeed
+from keepstep.torch.state import is_stateful
+
+_KEPT = 16
+_WORKER_MEASURES = ("worker count", "persistent_workers")
+
+
+def check_loader(loader: object, seed: object) -> None:
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        raise wrong("run.batches(loader)", "a DataLoader or any iterable", loader, of_type=True)
+    if seed is None:
+        return
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise wrong("run.batches(seed=)", "a whole number, or None", seed, of_type=True)
+    if not _is_plain(loader) or isinstance(getattr(loader, "dataset", None), IterableDataset):
+        raise ArgumentError("run.batches(seed=) needs a plain DataLoader over a map-style dataset")
+
+
+class Feeds:
+    def __init__(self, context: Context, saved: Mapping[str, Any] | None) -> None:
+        self._context = context
+        self._saved = saved or {"carried": [], "persistent": {}}
+        self._unclaimed: list[Saved] = list(self._saved["carried"])
+        self._feeds: list[Feed] = []
+        self._open: Feed | None = None
+        self._last: tuple[Feed, Any, int] | None = None
+        """The feed of the latest pass, its loader, and its ``accumulate``."""
+
+    def watching(self, loop: Progressing) -> AbstractContextManager[None]:
+        self._persistence = Persistence(self._saved["persistent"], loop)
+        return observing(self._persistence)
+
+    def open(self, loader: Any, accumulate: int, seed: int | None, step: int) -> Iterator[Any]:
+        self._last = None
+        feed, carried = self._feed_for(loader, seed)
+        if carried is not None and not carried["varies"]:
+            self._report_changes(carried["measures"], feed.measures, seed)
+        feed.seed = None if seed is None else (seed, step)
+        self._open, self._last = feed, (feed, loader, accumulate)
+        return feed.open(loader, warm=self._note_pass(loader))
+
+    def resume(self, loader: Any, accumulate: int, seed: int | None, place: Saved) -> Iterator[Any]:
+        carried = self._saved["carried"][place["feed"]]
+        feed, _ = self._feed_for(loader, seed, carried)
+        before = {**carried["measures"], "seed": place["seed"] and place["seed"][0]}
+        now = {**feed.measures, "seed": seed}
+        if carried["kind"] != feed.kind() or before.keys() != now.keys():
+            before, now = {"loader": carried["name"]}, {"loader": f"another {feed.name}"}
+        same = self._report_changes(before, now, seed)
+        self._report_changes({"accumulate": place["accumulate"]}, {"accumulate": accumulate}, seed)
+        taken = place["taken"]
+        if before.get("batch size") and now.get("batch size"):
+            taken = taken * before["batch size"] // now["batch size"]
+        feed.seed = None if seed is None else (seed, place["seed"][1] if place["seed"] else 0)
+        self._open, self._last = feed, (feed, loader, accumulate)
+        self._note_pass(loader)
+        return feed.resume(loader, place, taken, same)
+
+    def close(self) -> None:
+        if self._open is not None:
+            feed, self._open = self._open, None
+            feed.close()
+            if feed.exhausted:
+                self._last = None
+
+    def place(self, *, left: bool = False) -> Saved | None:
+        """The place in the open pass; or with ``left``, in the one that a ``break`` ended."""
+        if self._last is None or not (left or self._open):
+            return None
+        feed, loader, accumulate = self._last
+        return {**feed.place(loader), "feed": self._feeds.index(feed), "accumulate": accumulate}
+
+    def export(self) -> Saved:
+        carried = [feed.carry(is_open=feed is self._open) for feed in self._feeds]
+        return {"carried": carried + self._unclaimed, "persistent": self._persistence.export()}
+
+    def _feed_for(
+        self, loader: Any, seed: int | None, carried: Saved | None = None
+    ) -> tuple[Feed, Saved | None]:
+        """The feed of ``loader`` and, if that is new, what an earlier launch left for it."""
+        for feed in self._feeds:
+            if feed.loader() is loader and (seed is None or isinstance(feed, IndexedFeed)):
+                return feed, None
+        private.take_back(loader)
+        kind, (name, measures) = _kind_for(loader, seed), describe(loader)
+        for feed in self._feeds:
+            if type(feed) is kind and feed.name == name and feed.is_spent:
+                feed.replaced(loader)
+                return feed, None
+        alike = [saved for saved in self._unclaimed if saved["name"] == name]
+        alike.sort(key=lambda saved: saved["measures"] != measures)
+        carried = carried or next(iter(alike), None)
+        self._unclaimed = [saved for saved in self._unclaimed if saved is not carried][:_KEPT]
+        self._feeds = [*self._feeds[-_KEPT:], kind(loader, self._context, carried)]
+        return self._feeds[-1], carried
+
+    def _note_pass(self, loader: Any) -> bool:
+        if not isinstance(loader, DataLoader) or not loader.persistent_workers:
+            return False
+        self._persistence.tracked.add(loader)
+        return self._persistence.begins(loader)
+
+    def _report_changes(self, before: Saved, now: Saved, seed: int | None) -> bool:
+        """Say what has changed. True if nothing has that matters."""
+        changes = [
+            f"the {name} was {before[name]} and is now {now[name]}"
+            for name in before
+            if before[name] != now.get(name, before[name])
+            if seed is None or name not in _WORKER_MEASURES
+        ]
+        if changes:
+            self._context.inexact(f"{'; '.join(changes)}. Training goes on from the same place")
+        return not changes
+
+
+def _is_plain(loader: object) -> bool:
+    return (
+        isinstance(loader, DataLoader)
+        and not private.has_own_iteration(loader)
+        and not isinstance(loader.dataset, IterDataPipe | MapDataPipe)
+    )
+
+
+def _kind_for(loader: Any, seed: int | None) -> type[Feed]:
+    if is_stateful(loader) and seed is None:
+        return StatefulFeed
+    if isinstance(loader, Iterator):
+        return OneShotFeed
+    if not _is_plain(loader) or (private.has_running_workers(loader) and seed is None):
+        return Feed
+    if not isinstance(loader.dataset, IterableDataset):
+        return IndexedFeed
+    return StreamedFeed if loader.persistent_workers or is_stateful(loader.dataset) else Feed

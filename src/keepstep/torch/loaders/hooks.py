@@ -1,0 +1,114 @@
+"""Seeing every DataLoader that starts while a run is open, validation loaders included.
+
+Their workers must outlive the signal that preempts the job. And a loader with persistent workers
+draws a seed from torch's global generator only on its first pass, which after a resume it must
+not do a second time.
+"""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data import DataLoader
+
+from keepstep.cluster import signals
+from keepstep.torch.rng import Generators
+
+
+class Observer(Protocol):
+    def made(self, loader: DataLoader[Any]) -> None: ...
+
+    def needs_warming(self, loader: DataLoader[Any]) -> bool: ...
+
+
+_observers: list[Observer] = []
+_originals: dict[str, Any] = {}
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Wrap ``DataLoader.__init__`` and ``__iter__`` for as long as any run is open."""
+    if not _observers:
+        for name, wrap in (("__init__", _wrap_init), ("__iter__", _wrap_iter)):
+            _originals[name] = original = getattr(DataLoader, name)
+            setattr(DataLoader, name, functools.wraps(original)(wrap(original)))
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+        if not _observers:
+            for name, original in _originals.items():
+                if getattr(getattr(DataLoader, name), "__wrapped__", None) is original:
+                    setattr(DataLoader, name, original)
+
+
+@contextmanager
+def swapped(owner: Any, **attributes: Any) -> Iterator[None]:
+    earlier = {name: getattr(owner, name) for name in attributes}
+    try:
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in earlier.items():
+            setattr(owner, name, value)
+
+
+@contextmanager
+def shielded(loader: DataLoader[Any]) -> Iterator[None]:
+    """Workers that ``loader`` starts in this block leave stop signals to the training process."""
+    init = loader.worker_init_fn
+    if not loader.num_workers or not signals.is_listening() or isinstance(init, _Shield):
+        yield
+        return
+    context = loader.multiprocessing_context or multiprocessing
+    if (context.get_start_method(allow_none=True) or "fork") != "fork":
+        resource_tracker.ensure_running()  # Starting it unblocks the signals again.
+    with swapped(loader, worker_init_fn=_Shield(init, os.getpid())), signals.held_back():
+        yield
+
+
+def start_quietly(loader: DataLoader[Any], start: Callable[[Any], Any] = iter) -> None:
+    """Start persistent workers without the draw of a seed, which the unbroken run made long ago."""
+    own = loader.generator
+    generators = Generators({"own": own} if isinstance(own, torch.Generator) else {})
+    with generators.preserved(), shielded(loader):
+        start(loader)
+
+
+class _Shield:
+    def __init__(self, init: Callable[[int], None] | None, trainer: int) -> None:
+        self._init = init
+        self._trainer = trainer
+
+    def __call__(self, worker: int) -> None:
+        signals.obey_only(self._trainer)
+        if self._init is not None:
+            self._init(worker)
+
+
+def _wrap_init(original: Callable[..., None]) -> Callable[..., None]:
+    def init(loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        for observer in _observers:
+            observer.made(loader)
+
+    return init
+
+
+def _wrap_iter(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def iterate(loader: DataLoader[Any]) -> Any:
+        if loader.persistent_workers and [o for o in _observers if o.needs_warming(loader)]:
+            start_quietly(loader, original)
+        with shielded(loader):
+            return original(loader)
+
+    return iterate

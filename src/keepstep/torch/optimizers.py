@@ -1,0 +1,127 @@
+"""Optimizer state, keyed by the names of the parameters and not by their order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from keepstep.format.compare import Difference, Form, compare
+from keepstep.torch import private
+from keepstep.torch.refill import refill
+from keepstep.torch.tensors import short_name
+
+FORMS = "parameter_forms"
+"""Added to the state dict: each parameter's dtype and shape, to compare before loading."""
+
+
+def is_standard(value: object) -> bool:
+    """Whether ``value`` is an optimizer with torch's own layout of state."""
+    return isinstance(value, Optimizer) and type(value).state_dict is Optimizer.state_dict
+
+
+def parameters_by_name(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Every parameter and bare tensor in ``state``. One that is shared has several names."""
+    found: dict[str, torch.Tensor] = {}
+    for name, value in sorted(state.items(), key=lambda item: item[0]):
+        if isinstance(value, torch.nn.Module):
+            found.update(value.named_parameters(name, remove_duplicate=False))
+        elif isinstance(value, torch.Tensor):
+            found[name] = value
+    return found
+
+
+def export(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    """A state dict that ``load_state_dict`` still accepts, with names in place of indices."""
+    packed = optimizer.state_dict()
+    renamed, forms = {}, {}
+    for group, live in zip(packed["param_groups"], optimizer.param_groups, strict=True):
+        for index, parameter in zip(group["params"], live["params"], strict=True):
+            renamed[index] = name = names.get(id(parameter), f"#{index}")
+            form = _form(parameter)
+            forms[name] = form and [form[0], list(form[1])]
+    return {
+        **packed,
+        "state": {renamed.get(key, key): value for key, value in packed["state"].items()},
+        "param_groups": [
+            {**group, "params": [renamed[index] for index in group["params"]]}
+            for group in packed["param_groups"]
+        ],
+        FORMS: forms,
+    }
+
+
+def match(
+    owner: str,
+    optimizer: Optimizer,
+    groups: list[list[str]],
+    forms: Mapping[str, Any],
+    parameters: Mapping[str, torch.Tensor],
+) -> tuple[list[list[str]], list[Difference]]:
+    """For each live parameter, the name that its state was saved under; and what does not fit.
+
+    Parameters that no module in the state gives a name are matched by position.
+    """
+    if len(groups) != len(optimizer.param_groups):
+        counts = f"{len(groups)} parameter groups in the checkpoint, {len(optimizer.param_groups)}"
+        return [], [Difference(owner, f"{counts} here")]
+    live_names = {id(parameter): name for name, parameter in reversed(list(parameters.items()))}
+    order, found = [], []
+    for number, (saved, group) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
+        live = group["params"]
+        known = {id(parameters[name]): name for name in saved if name in parameters}
+        unknown = [name for name in saved if name not in parameters]
+        unnamed = [p for p in live if id(p) not in known]
+        if len(unknown) == len(unnamed):
+            known.update(zip(map(id, unnamed), unknown, strict=True))
+        names = [
+            known.get(id(p)) or live_names.get(id(p), f"#{number}.{index}")
+            for index, p in enumerate(live)
+        ]
+        there = {name: forms[name] and (forms[name][0], tuple(forms[name][1])) for name in saved}
+        found += compare(owner, there, dict(zip(names, map(_form, live), strict=True)))
+        order.append(names)
+    return order, found
+
+
+def load(optimizer: Optimizer, saved: dict[str, Any], order: list[list[str]]) -> None:
+    saved = {key: value for key, value in saved.items() if key != FORMS}
+    groups = zip(saved["param_groups"], order, strict=True)
+    # torch pairs "params" with the live parameters by position, and keeps the live "param_names".
+    saved["param_groups"] = [
+        {key: value for key, value in group.items() if key != "param_names"} | {"params": names}
+        for group, names in groups
+    ]
+    before = optimizer.param_groups
+    optimizer.load_state_dict(saved)
+    # Scripts and schedulers hold on to the groups, and captured graphs to a tensor learning rate.
+    for old, new in zip(before, optimizer.param_groups, strict=True):
+        parameters = new.pop("params")
+        del old["params"]
+        refill(old, new)
+        old["params"] = parameters
+    optimizer.param_groups = before
+    for names, group in zip(order, optimizer.param_groups, strict=True):
+        for name, parameter in zip(names, group["params"], strict=True):
+            if name in saved["state"]:
+                state = optimizer.state[parameter]
+                optimizer.state[parameter] = _undo_casts(state, saved["state"][name])
+    private.mark_stepped(optimizer)
+
+
+def _undo_casts(loaded: Any, saved: Any) -> Any:
+    """torch casts all state to the parameter's dtype, which loses bits, and garbles strings."""
+    if isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(saved, dict) and isinstance(loaded, dict):
+        return {k: _undo_casts(v, saved[k]) if k in saved else v for k, v in loaded.items()}
+    if type(saved) is list and type(loaded) is list and len(saved) == len(loaded):
+        return list(map(_undo_casts, loaded, saved))
+    return saved if isinstance(saved, str) else loaded
+
+
+def _form(parameter: torch.Tensor) -> Form | None:
+    return None if is_lazy(parameter) else (short_name(parameter.dtype), tuple(parameter.shape))

@@ -1,0 +1,73 @@
+"""Every private name of torch that keepstep relies on. A test fails if one of them moves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def has_own_iteration(loader: DataLoader[Any]) -> bool:
+    """Whether a subclass makes its batches in another way than ``DataLoader``."""
+    return any(
+        name in vars(base)
+        for base in type(loader).__mro__[: type(loader).__mro__.index(DataLoader)]
+        for name in ("__iter__", "_get_iterator", "_index_sampler")
+    )
+
+
+def has_running_workers(loader: DataLoader[Any]) -> bool:
+    return loader.persistent_workers and getattr(loader, "_iterator", None) is not None
+
+
+def take_back(loader: Any) -> None:
+    """Forget a ``LentIterator`` that an earlier run left in ``loader``."""
+    if isinstance(getattr(loader, "_iterator", None), LentIterator):
+        loader._iterator = None
+
+
+class LentIterator:
+    """Stands where a loader keeps its persistent iterator, which ``iter(loader)`` resets."""
+
+    def lend_to(self, loader: Any) -> None:
+        loader._iterator = self
+
+    def _reset(self, loader: DataLoader[Any]) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        raise NotImplementedError
+
+
+def show_dataset_to_worker(info: Any, dataset: Any) -> None:
+    """Have ``get_worker_info().dataset`` be the user's dataset, and not the wrapper around it."""
+    object.__setattr__(info, "dataset", dataset)
+
+
+def resizes_on_load(module: torch.nn.Module) -> bool:
+    """Whether a module has loading code of its own, as observers with growing buffers do."""
+    loader = type(module)._load_from_state_dict
+    return bool(module._load_state_dict_pre_hooks) or not loader.__module__.startswith("torch.nn.")
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it steps before its optimizer ever has."""
+    optimizer._opt_called = True
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a COO tensor. The public methods refuse an uncoalesced one."""
+    return tensor._indices(), tensor._values()
+
+
+def quantized(values: torch.Tensor, scale: Any, zero_point: Any, axis: int | None) -> torch.Tensor:
+    """A quantized tensor from its integers. Quantizing again could round differently."""
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(values, scale, zero_point)
+    return torch._make_per_channel_quantized_tensor(values, scale, zero_point, axis)

@@ -1,0 +1,130 @@
+"""Leading a resumed script back to where its checkpoint was taken.
+
+The script starts again from its top. Loops that had ended yield nothing, and the code around
+them is handed the random numbers that it drew before. At the loop that was under way, whatever
+that code changed is put back, and the replay is over.
+"""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from keepstep.torch.position import Position, Scope
+from keepstep.torch.rng import Generators
+
+
+class Restorer(Protocol):
+    def put_back(self, *, only_vars: bool = False) -> None:
+        """Undo what the script has done to the state since it was restored."""
+
+    def inexact(self, reason: str) -> None: ...
+
+
+class Replay:
+    def __init__(self, target: Position, rng: Generators, restorer: Restorer) -> None:
+        self.target = target
+        self.over = False
+        self.arrived = False
+        """Whether it ended at the very loop that the checkpoint was taken in."""
+        self._rng = rng
+        self._restorer = restorer
+        self._skipped = False
+        self._past_last_loop = False
+        rng.set(target.top.start)
+        if target.inner is None:
+            self._reach_ticks(0, target.top)
+
+    def enter_loop(self, kind: str, ordinal: int, in_epoch: bool, has_work: bool) -> bool:
+        """Whether the ``ordinal``-th loop of its scope runs. If not, it had ended before."""
+        target = self.target
+        scope = target.inner if in_epoch and target.inner else target.top
+        under_way = "epochs" if target.inner and not in_epoch else target.loop
+        end = scope.ends.get(ordinal) if ordinal < scope.done else None
+        if kind == "batches":
+            ended = ordinal < scope.done and (end is None or end.kind == kind)
+        elif has_work:
+            ended = end is not None and end.kind == kind and end.broken
+        else:
+            ended = (
+                ordinal != scope.done or under_way != kind or bool(target.inner and not in_epoch)
+            )
+        if ended:
+            self._skip(ordinal, scope, under_way)
+        elif self._past_last_loop:
+            self.over = True  # The script has gained a loop at its end.
+        elif kind == "epochs" and target.inner:
+            self._restorer.put_back(only_vars=True)
+        else:
+            self._arrive(kind, under_way)
+        return not ended
+
+    def enter_epoch(self) -> Scope | None:
+        """The scope of the epoch that was under way."""
+        if self.target.inner is None:
+            return None
+        self._rng.set(self.target.inner.start)
+        self._reach_ticks(0, self.target.inner)
+        return self.target.inner.copy(done=0)
+
+    def give_up(self) -> None:
+        """The script has gone on training without passing the checkpoint's place."""
+        self.over = True
+        if not self._past_last_loop:
+            self._report_other_loops()
+
+    def leave(self) -> bool:
+        """The block is left with no step taken. True if the state is the checkpoint's again."""
+        target = self.target
+        kinds = {end.kind for end in target.top.ends.values()}
+        if target.inner is None and target.loop != "end":
+            kinds.add(target.loop)
+        # A while loop around run.batches() may find nothing to do without calling it at all.
+        if not self._skipped and kinds != {"batches"}:
+            return False
+        if target.loop == "batches" and target.inner is None:
+            self._report_other_loops()
+        self._restorer.put_back()
+        self._rng.set(target.rng)
+        return True
+
+    def _skip(self, ordinal: int, scope: Scope, under_way: str) -> None:
+        self._skipped = True
+        if ordinal + 1 == scope.done and under_way == "end":
+            self._restorer.put_back()
+            self._past_last_loop = True
+        if ordinal < scope.done and ordinal in scope.ends:
+            self._rng.set(scope.ends[ordinal].rng)
+        if under_way == "tick":
+            self._reach_ticks(ordinal + 1, scope)
+
+    def _arrive(self, kind: str, under_way: str) -> None:
+        target = self.target
+        self.over, self.arrived = True, kind == under_way
+        self._restorer.put_back()
+        last = target.top.ends.get(target.top.done - 1)
+        if under_way == "end" and last is not None and last.kind == kind:
+            self._rng.set(last.rng)  # A finished loop was given more to do.
+            return
+        self._rng.set(target.rng)
+        if not self.arrived:
+            self._report_other_loops()
+
+    def _reach_ticks(self, loops_passed: int, scope: Scope) -> None:
+        """A ``tick`` loop has no entry to wait for: it follows the last loop before it."""
+        if self.target.loop != "tick" or loops_passed != scope.done:
+            return
+        self.over = True
+        if loops_passed or self.target.inner:
+            self._restorer.put_back()
+        self._rng.set(self.target.rng)
+        if self.target.inner:
+            self._restorer.inexact(
+                "the checkpoint is from inside an epoch whose steps are marked by run.tick(), so "
+                "the epoch's data starts over. Wrap the loader in run.batches() instead"
+            )
+
+    def _report_other_loops(self) -> None:
+        self._restorer.inexact(
+            "the script did not come back to the loop that the checkpoint was taken in. "
+            "Each launch must call run.epochs(), run.batches() and run.steps() in the same order"
+        )

@@ -1,0 +1,184 @@
+"""Random number generators: Python's, NumPy's and torch's, global or not."""
+
+from __future__ import annotations
+
+import ctypes
+import random
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from keepstep.torch.memory import bytes_in
+
+States = dict[str, Any]
+"""States by generator, each in a form that compares with ``==`` and can be stored."""
+
+_KINDS = (
+    torch.Generator,
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+    np.random.BitGenerator,
+)
+_WORDS = struct.Struct("<625I")
+
+
+def is_generator(value: object) -> bool:
+    return isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)
+
+
+def algorithm(generator: Any) -> str:
+    """Generators can exchange states if this is equal."""
+    if isinstance(generator, torch.Generator):
+        return f"torch.Generator({generator.device.type})"
+    if isinstance(generator, random.Random):
+        return "random.Random"
+    legacy = "RandomState" if isinstance(generator, np.random.RandomState) else "Generator"
+    return f"numpy.{legacy}({get_state(generator)['bit_generator']})"
+
+
+def get_state(generator: Any) -> Any:
+    """The state, as the generator's own library gives it."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return getattr(generator, "bit_generator", generator).state
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "setstate"):
+        generator.setstate(state)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        getattr(generator, "bit_generator", generator).state = state
+
+
+class Generators:
+    """The three global generators of the CPU, and ``others``. Fast enough for every batch."""
+
+    def __init__(self, others: Mapping[str, Any] | None = None) -> None:
+        self.others = dict(others or {})
+        self._all = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+        self._all.update(self.others)
+        self._python: tuple[Any, Any] = None, None
+        self._numpy: tuple[Any, Any] = None, None
+
+    def get(self) -> States:
+        states = {"python": self._get_python(), "numpy": self._get_numpy()}
+        states["torch"] = freeze(torch.default_generator)
+        for name, generator in self.others.items():
+            states[name] = freeze(generator)
+        return states
+
+    def set(self, states: Mapping[str, Any]) -> None:
+        for name, state in states.items():
+            if name in self._all:
+                thaw(self._all[name], state)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        states = self.get()
+        try:
+            yield
+        finally:
+            self.set(states)
+
+    def _get_python(self) -> Any:
+        state = random.getstate()
+        if state != self._python[0]:
+            self._python = state, _freeze_state(state)
+        return self._python[1]
+
+    def _get_numpy(self) -> Any:
+        # get_state takes 100 microseconds; a look at the raw words tells whether it is needed.
+        # A cached Gaussian is not among them, and can be used up without a trace there.
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
+        words = None
+        if type(bits) is np.random.MT19937:
+            words = ctypes.string_at(bits.ctypes.state_address, _WORDS.size)
+        if words is None or words != self._numpy[0] or self._numpy[1]["has_gauss"]:
+            self._numpy = words, freeze(np.random)
+        return self._numpy[1]
+
+
+class AllGenerators(Generators):
+    """Also those of the accelerator, once it is in use."""
+
+    def get(self) -> States:
+        states = super().get()
+        if (found := _accelerator()) is not None:
+            kind, backend = found
+            if not hasattr(backend, "is_initialized") or backend.is_initialized():
+                for index in range(backend.device_count()):
+                    state = backend.get_rng_state(torch.device(kind, index))
+                    states[f"{kind}:{index}"] = _freeze_state(state)
+        return states
+
+    def set(self, states: Mapping[str, Any]) -> None:
+        super().set(states)
+        if (found := _accelerator()) is not None:
+            kind, backend = found
+            for index in range(backend.device_count()):
+                if (state := states.get(f"{kind}:{index}")) is not None:
+                    if hasattr(backend, "init"):
+                        backend.init()  # Or a seed that is still queued would override the state.
+                    backend.set_rng_state(_thaw_state(state), torch.device(kind, index))
+
+
+def seed_globals(*parts: object) -> None:
+    """Seed the CPU's generators. ``torch.manual_seed`` is slow, and would reach the devices."""
+    seed = xxhash.xxh3_64_intdigest(repr(parts).encode())
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)
+
+
+def freeze(generator: Any) -> Any:
+    return _freeze_state(get_state(generator))
+
+
+def thaw(generator: Any, frozen: Any) -> None:
+    set_state(generator, _thaw_state(frozen))
+
+
+def _freeze_state(state: Any) -> Any:
+    if isinstance(state, torch.Tensor):
+        return bytes_in(state).tobytes()
+    if isinstance(state, np.ndarray):
+        return "array", state.dtype.str, state.tobytes()
+    if isinstance(state, dict):
+        return {key: _freeze_state(part) for key, part in state.items()}
+    if isinstance(state, tuple):
+        if len(state) == 3 and isinstance(state[1], tuple) and len(state[1]) == 625:
+            return "words", state[0], _WORDS.pack(*state[1]), state[2]
+        return "tuple", state
+    return state
+
+
+def _thaw_state(frozen: Any) -> Any:
+    if isinstance(frozen, bytes):
+        return torch.frombuffer(bytearray(frozen), dtype=torch.uint8)
+    if isinstance(frozen, dict):
+        return {key: _thaw_state(part) for key, part in frozen.items()}
+    if not isinstance(frozen, tuple):
+        return frozen
+    if frozen[0] == "array":
+        return np.frombuffer(frozen[2], frozen[1]).copy()
+    return (frozen[1], _WORDS.unpack(frozen[2]), frozen[3]) if frozen[0] == "words" else frozen[1]
+
+
+def _accelerator() -> tuple[str, Any] | None:
+    device = torch.accelerator.current_accelerator()
+    if device is None:
+        return None
+    backend = torch.get_device_module(device)
+    return (device.type, backend) if backend.is_available() else None

@@ -1,0 +1,286 @@
+"""``Run``: a training loop that survives being killed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Literal, TypeVar, overload
+
+import torch
+
+from keepstep._arguments import whole, wrong
+from keepstep._log import notice
+from keepstep.cluster.deadline import Deadline
+from keepstep.engine.clock import Clock
+from keepstep.engine.launch import Launch
+from keepstep.engine.recovery import read_newest
+from keepstep.engine.settings import Settings, checked_metrics
+from keepstep.engine.snapshot import Encoded
+from keepstep.errors import KeepstepError
+from keepstep.format.encode import VARS
+from keepstep.policy.conditions import Policy
+from keepstep.policy.intervals import Adaptive
+from keepstep.policy.retention import Last, Rule
+from keepstep.storage.local import LocalStorage
+from keepstep.torch.loaders.feed import Context
+from keepstep.torch.loaders.feeds import Feeds, check_loader
+from keepstep.torch.loaders.progress import Progress
+from keepstep.torch.loop import Loop
+from keepstep.torch.memory import copy_in
+from keepstep.torch.replay import Replay
+from keepstep.torch.resume import Resumer, environment
+from keepstep.torch.rng import AllGenerators
+from keepstep.torch.state import check_restorable, encode, generators_in, peek
+from keepstep.torch.tensors import TorchEncoder
+from keepstep.torch.watch import OptimizerWatch
+
+T = TypeVar("T")
+
+_OWN_FILE = "_run"
+
+
+class Run:
+    """Starts or resumes the training in ``directory``; use it as a context manager.
+
+    Killed anywhere, a deterministic script ends with the same bits as it would have unbroken.
+    Checkpoints are taken only between steps, between epochs, and on leaving the block normally.
+
+    Args:
+        directory: The run's folder.
+        state: Names, each with an object that has ``state_dict`` and ``load_state_dict``, a
+            tensor, or a torch, NumPy or ``random`` generator.
+        every: When to save. None saves only on request, on preemption and at the end.
+        keep: A rule or a list of rules. A checkpoint stays if any rule wants it.
+        config: Hyperparameters, stored and compared on resume.
+        resume: ``"auto"``, ``"must"``, ``"never"``, or a step to roll back to.
+        init_from: A checkpoint or another run to go on from, while ``directory`` has none.
+        mirror: Reserved for a second storage tier. It must be None.
+        deadline: A duration or a time to have saved and stopped by. ``"auto"`` takes the end
+            of the SLURM job, if there is one.
+        max_failed_saves: How many background saves may fail in a row before that is an error.
+    """
+
+    _clock = Clock()
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        every: Policy | None = Adaptive(),  # noqa: B008 - it is frozen
+        keep: Rule | Sequence[Rule] = Last(2),  # noqa: B008
+        config: object = None,
+        resume: Literal["auto", "must", "never"] | int = "auto",
+        init_from: str | os.PathLike[str] | None = None,
+        mirror: str | os.PathLike[str] | None = None,
+        deadline: Deadline = "auto",
+        max_failed_saves: int = 5,
+    ) -> None:
+        self._storage = LocalStorage(directory)
+        self._state = check_restorable(state, "state")
+        self._init_from = None if init_from is None else LocalStorage(init_from, "init_from")
+        if mirror is not None:
+            raise wrong("mirror", "None, as this release has no second storage tier", mirror)
+        self._settings = Settings.checked(
+            self._clock,
+            every=every,
+            keep=keep,
+            config=config,
+            resume=resume,
+            deadline=deadline,
+            max_failed_saves=max_failed_saves,
+        )
+        self._vars: dict[Any, Any] = {}
+        self._var_names: set[Any] = set()
+        self._stage = "new"
+        self._resumed_from: int | None = None
+
+    @property
+    def step(self) -> int:
+        """Steps completed."""
+        return 0 if self._stage == "new" else self._loop.step
+
+    @property
+    def epoch(self) -> int:
+        """Epochs completed."""
+        return 0 if self._stage == "new" else self._loop.epoch
+
+    @property
+    def batch(self) -> int:
+        """Steps completed in this ``batches`` loop. Unlike ``enumerate``, it survives a resume."""
+        return 0 if self._stage == "new" else self._loop.batch
+
+    @property
+    def resumed_from(self) -> int | None:
+        """The step that was restored, or None."""
+        return self._resumed_from
+
+    @property
+    def vars(self) -> dict[Any, Any]:
+        """A dict that is saved and restored, for running totals and best scores."""
+        return self._vars
+
+    @vars.setter
+    def vars(self, values: Mapping[Any, Any]) -> None:
+        values = dict(values)
+        self._vars.clear()
+        self._vars.update(values)
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """What has been measured so far: times in seconds, ``interval`` in steps."""
+        return {} if self._stage == "new" else self._launch.stats()
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Yield the numbers of the epochs still to do, out of ``n``, counting from 0."""
+        return self._entered("epochs").epochs(whole("run.epochs(n)", n, "epochs", least=0))
+
+    @overload
+    def batches(  # type: ignore[overload-overlap]
+        self, loader: Iterable[T], accumulate: Literal[1] = 1, *, seed: int | None = None
+    ) -> Iterator[T]: ...
+    @overload
+    def batches(
+        self, loader: Iterable[T], accumulate: int, *, seed: int | None = None
+    ) -> Iterator[list[T]]: ...
+    def batches(
+        self, loader: Iterable[Any], accumulate: int = 1, *, seed: int | None = None
+    ) -> Iterator[Any]:
+        """Yield this epoch's remaining batches, or lists of ``accumulate`` of them; a step each.
+
+        With ``seed``, each batch of a map-style DataLoader is made with random numbers of its
+        own. That changes the random stream, and makes it the same for any number of workers.
+        """
+        loop = self._entered("batches")
+        accumulate = whole("run.batches(accumulate=)", accumulate, "batches")
+        check_loader(loader, seed)
+        return loop.batches(loader, accumulate, None if seed is None else int(seed))
+
+    def steps(self, n: int) -> Iterator[int]:
+        """Yield the numbers of the steps still to do, out of ``n`` in the whole run."""
+        return self._entered("steps").steps(whole("run.steps(n)", n, "steps", least=0))
+
+    def tick(self) -> None:
+        """Mark the end of a step, in a loop that uses none of the three iterators."""
+        if self._stage != "open":
+            raise _outside("tick")
+        self._loop.tick()
+
+    def save(self, metrics: Mapping[str, Any] | None = None) -> None:
+        """Ask for a checkpoint at the next boundary. ``Best`` chooses by its ``metrics``."""
+        self._entered("save")
+        self._launch.request(checked_metrics(metrics))
+
+    def wait(self) -> None:
+        """Return when every checkpoint already taken is durable; raise if one cannot be."""
+        if self._stage == "open":
+            self._launch.wait()
+
+    def __enter__(self) -> Run:
+        if self._stage != "new":
+            raise KeepstepError("a Run is entered once: make a new one")
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if distributed and (ranks := torch.distributed.get_world_size()) > 1:
+            raise KeepstepError(f"this release runs in one process, and this job has {ranks}")
+        self._add_own_part(peek(self._state), {})  # What cannot be stored is refused now.
+        self._resumer = resumer = Resumer(self._state, self._vars, self._settings.config)
+        with ExitStack() as closing:
+            self._launch = Launch(
+                self._storage, self._settings, self._clock, self._encode, copy_in, resumer.restore
+            )
+            closing.push(self._close_launch)
+            if self._launch.resumed is None and self._init_from is not None:
+                read_newest(self._init_from, lambda stored: resumer.restore(stored, adopting=True))
+            self._start_loop()
+            closing.enter_context(self._feeds.watching(self._loop))
+            self._watch = OptimizerWatch(self._state, lambda: self._loop.step)
+            closing.callback(self._watch.close)
+            closing.push(self._finish)
+            self._closing = closing.pop_all()
+        self._stage = "open"
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._stage = "left"
+        self._closing.__exit__(kind, error, traceback)
+
+    def _entered(self, member: str) -> Loop:
+        if self._stage != "open":
+            raise _outside(member)
+        self._var_names.update(self._vars)
+        return self._loop
+
+    def _start_loop(self) -> None:
+        launch, resumer = self._launch, self._resumer
+        rng = AllGenerators(generators_in(self._state))
+        # After a break, a launch that was killed must end as it would have; a new one goes on.
+        relaunched = launch.resumed is None or launch.past.exited_at == launch.resumed.step
+        position = resumer.position(after_break=relaunched)
+        self._var_names.update(resumer.saved.get("var_names", ()))
+        context = Context(rng.others, resumer.inexact, self._progress)
+        self._feeds = Feeds(context, resumer.saved.get("loaders"))
+        replay = Replay(position, rng, resumer) if position else None
+        self._loop = Loop(launch, rng, self._feeds, replay)
+        if resumer.stored is None:
+            return
+        if position is None and launch.resumed is None:
+            notice(f"starting from the state in {resumer.stored.where}")
+            return
+        self._resumed_from = self._loop.step
+        where = ""
+        if position is not None and position.inner is not None:
+            where = f" (epoch {position.epoch}, batch {position.batch})"
+        elif position is not None and position.loop == "end":
+            where = " (where the run had finished)"
+        elif self._loop.epoch:
+            where = f" (before epoch {self._loop.epoch})"
+        notice(f"resumed at step {self._loop.step}{where} from {resumer.stored.where}")
+
+    def _progress(self, total: int) -> Progress:
+        return Progress(total, self._clock.now, lambda: self._launch.stop_if_asked(self.step))
+
+    def _finish(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._loop.abandon()
+            return
+        as_restored = self._loop.leave()
+        if self._loop.replaying and not as_restored:
+            as_restored = self._resumer.is_unchanged()
+        saved_here = as_restored and self._launch.resumed is not None
+        self._launch.finish(self._loop.where(), save=self._launch.requested or not saved_here)
+
+    def _close_launch(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        loop = getattr(self, "_loop", None)
+        by_break = loop is not None and (loop.ended_by_break or loop.replaying)
+        self._launch.close(loop.step if loop else 0, error, record_exit=by_break)
+
+    def _encode(self) -> Encoded:
+        self._var_names.update(self._vars)
+        if self._loop.replaying:  # No step was taken, so the position is still the restored one.
+            own = {name: self._resumer.saved[name] for name in ("position", "unbroken", "loaders")}
+        else:
+            own = {**self._loop.export(), "loaders": self._feeds.export()}
+        own |= {
+            "switches": self._resumer.switches.export(),
+            "gradients": self._watch.pending_gradients(),
+            "var_names": self._var_names,
+            "environment": environment(),
+        }
+        return self._add_own_part(encode(self._state), own)
+
+    def _add_own_part(self, encoded: Encoded, own: Mapping[str, Any]) -> Encoded:
+        encoder = TorchEncoder(encoded.leaves, encoded.leaves.new_file(_OWN_FILE), shared=True)
+        tree = {name: encoder.encode(part, (name,)) for name, part in own.items()}
+        return replace(encoded, ranks=({**tree, "vars": encoder.encode(self._vars, (VARS,))},))
+
+
+def _outside(member: str) -> KeepstepError:
+    return KeepstepError(f"run.{member}() works only inside the block: `with Run(...) as run:`")

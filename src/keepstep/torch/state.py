@@ -1,0 +1,126 @@
+"""The user's ``state``: what kind each object is, and its encoding."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from keepstep._arguments import wrong
+from keepstep.engine.snapshot import Encoded
+from keepstep.errors import ArgumentTypeError
+from keepstep.format.hashing import digest
+from keepstep.format.leaves import Leaves
+from keepstep.format.manifest import ObjectEntry
+from keepstep.torch import optimizers, rng
+from keepstep.torch.memory import bytes_of
+from keepstep.torch.tensors import TorchEncoder, is_dense
+
+State = Mapping[str, Any]
+
+_SHARED_FILE = "tensors"
+_CONTAINERS = (dict, list, tuple)
+
+
+def is_stateful(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+def kind_of(value: object) -> str:
+    if isinstance(value, torch.nn.Module):
+        return "module"
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return "tensor"
+    if rng.is_generator(value):
+        return "generator"
+    if optimizers.is_standard(value):
+        return "optimizer"
+    return "object" if is_stateful(value) else "value"
+
+
+def type_of(value: object) -> str:
+    return rng.algorithm(value) if rng.is_generator(value) else type(value).__name__
+
+
+def is_touchy(value: object) -> bool:
+    """Whether ``state_dict()`` may have effects: torchdata's starts workers and draws a seed."""
+    return isinstance(value, DataLoader)
+
+
+def check_names(state: object, argument: str) -> dict[str, Any]:
+    if not isinstance(state, Mapping):
+        accepted = "a mapping of names to objects, such as dict(model=model, optimizer=optimizer)"
+        raise wrong(argument, accepted, state, of_type=True)
+    for name in state:
+        if not isinstance(name, str):
+            raise wrong(f"each name in {argument}", "a string", name, of_type=True)
+    return dict(state)
+
+
+def check_restorable(state: object, argument: str) -> dict[str, Any]:
+    checked = check_names(state, argument)
+    for name, value in checked.items():
+        if kind_of(value) == "value":
+            raise ArgumentTypeError(
+                f"{argument}[{name!r}] is of type {type(value).__name__}, which cannot be restored "
+                "in place. Accepted are objects with state_dict and load_state_dict (the object "
+                "itself, each under its own name), tensors, and torch, NumPy or random generators. "
+                "Plain values belong in run.vars"
+            )
+    return checked
+
+
+def generators_in(state: State) -> dict[str, Any]:
+    return {f"state.{name}": value for name, value in state.items() if rng.is_generator(value)}
+
+
+def encode(state: State) -> Encoded:
+    leaves, objects = Leaves(), {}
+    parameters = optimizers.parameters_by_name(state)
+    names = {id(parameter): name for name, parameter in reversed(parameters.items())}
+    addresses = {p.data_ptr() for p in parameters.values() if is_dense(p) and _is_trained(p)}
+    shared = None
+    for name, value in state.items():
+        kind = kind_of(value)
+        if kind in ("module", "optimizer", "object") or isinstance(value, _CONTAINERS):
+            encoder = TorchEncoder(leaves, leaves.new_file(name))
+        else:  # A file each would make a plain state_dict() hundreds of files.
+            shared = shared or leaves.new_file(_SHARED_FILE)
+            encoder = TorchEncoder(leaves, shared, shared=True)
+        encoder.parameters = addresses
+        if kind == "optimizer":
+            content = optimizers.export(value, names)
+        elif kind == "generator":
+            content = rng.get_state(value)
+        else:
+            content = value.state_dict() if kind in ("module", "object") else value
+        objects[name] = ObjectEntry(kind, type_of(value), encoder.encode(content, (name,)))
+    return Encoded(objects, (), leaves)
+
+
+def peek(state: State) -> Encoded:
+    """Encode what can be asked for its state at any time."""
+    return encode({name: value for name, value in state.items() if not is_touchy(value)})
+
+
+def addresses_in(state: State) -> set[int]:
+    """Where the memory of each tensor in ``state`` begins."""
+    leaves = peek(state).leaves.by_name.values()
+    return {leaf.source.data_ptr() for leaf in leaves if is_dense(leaf.source)}
+
+
+def content_hash(value: Any) -> str:
+    """Equal for values that would be stored alike."""
+    leaves = Leaves()
+    tree = TorchEncoder(leaves, leaves.new_file("value")).encode(value, ("value",))
+    parts = [(leaf.spec, digest(bytes_of(leaf.source))) for leaf in leaves.by_name.values()]
+    return digest(json.dumps([tree, parts]).encode())
+
+
+def _is_trained(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)

@@ -1,0 +1,39 @@
+"""What decides how a model trains, and is in no state dict: ``training`` and ``requires_grad``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from keepstep.torch.state import State
+
+
+class Switches:
+    """Only changes since the run was entered are saved, so an edit above ``with`` takes effect."""
+
+    def __init__(self, state: State) -> None:
+        self._switches: list[tuple[str, Any, str, bool]] = []
+        for name, module in state.items():
+            if isinstance(module, torch.nn.Module):
+                for attribute, owners in (
+                    ("training", module.named_modules(prefix=name)),
+                    ("requires_grad", module.named_parameters(name)),
+                ):
+                    self._switches += [
+                        (f"{path}.{attribute}", owner, attribute, getattr(owner, attribute))
+                        for path, owner in owners
+                    ]
+
+    def export(self) -> dict[str, bool]:
+        return {
+            key: not initial
+            for key, owner, attribute, initial in self._switches
+            if getattr(owner, attribute) != initial
+        }
+
+    def restore(self, saved: Mapping[str, bool]) -> None:
+        for key, owner, attribute, initial in self._switches:
+            if getattr(owner, attribute) != (wanted := saved.get(key, initial)):
+                setattr(owner, attribute, wanted)

@@ -1,0 +1,240 @@
+"""torch's types in a state tree."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from keepstep.engine.reader import Stored
+from keepstep.format.decode import Decoder, leaf_names
+from keepstep.format.dtypes import DTYPES, Bytes
+from keepstep.format.encode import Encoder, Node, refuse
+from keepstep.format.leaves import Path
+from keepstep.torch import private
+from keepstep.torch.memory import bytes_in, plain_mode
+
+_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+_CARRIERS = {"U8": torch.uint8, "U16": torch.uint16}
+_CARRIED = {
+    dtype: _CARRIERS[DTYPES[name].code]
+    for dtype, name in _NAMES.items()
+    if _CARRIERS.get(DTYPES[name].code, dtype) != dtype
+}
+"""Types that torch may be unable to copy, and the integers that their bits travel as."""
+_COMPRESSED = {
+    "sparse_csr": ("crow_indices", "col_indices"),
+    "sparse_bsr": ("crow_indices", "col_indices"),
+    "sparse_csc": ("ccol_indices", "row_indices"),
+    "sparse_bsc": ("ccol_indices", "row_indices"),
+}
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
+_CONSTANTS = (torch.dtype, torch.qscheme, torch.layout, torch.memory_format)
+
+
+def short_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def identity(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """Equal for tensors that are tied: the same memory, read the same way."""
+    address = tensor.data_ptr()
+    if not address or not tensor.numel():
+        return None
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return address, tensor.device, *view
+
+
+def is_dense(value: object) -> bool:
+    """Whether ``value`` is a tensor with memory of its own, one element after another."""
+    return (
+        isinstance(value, torch.Tensor)
+        and not is_lazy(value)
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+class TorchEncoder(Encoder):
+    parameters: Collection[int] = ()
+    """The addresses of the tensors that are parameters."""
+
+    def foreign(self, value: Any, path: Path) -> Node | None:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if isinstance(value, torch.Size):
+            return {"$": "torch.Size", "value": list(value)}
+        if isinstance(value, torch.device):
+            return {"$": "torch.device", "value": str(value)}
+        if isinstance(value, _CONSTANTS):
+            return {"$": "torch.constant", "value": short_name(value)}
+        if hasattr(value, "state_dict") and not isinstance(value, type):
+            advice = "Give it a name of its own in the state, or store its state_dict()"
+            raise refuse(path, f"a {type(value).__name__} inside another value", advice)
+        return None
+
+    def _tensor(self, tensor: torch.Tensor, path: Path) -> Node:
+        node = self._dense(tensor, path) if is_dense(tensor) else self._other(tensor, path)
+        if not tensor.is_cpu:
+            node["device"] = str(tensor.device)
+        if tensor.requires_grad and tensor.is_leaf:
+            node["requires_grad"] = True
+        if isinstance(tensor, torch.nn.Parameter):
+            node["parameter"] = True
+        return node
+
+    def _dense(self, tensor: torch.Tensor, path: Path) -> dict[str, Any]:
+        dtype = tensor.dtype
+        if dtype not in _NAMES:
+            raise refuse(path, f"a tensor of the unknown type {dtype}", "Upgrade keepstep")
+        source = tensor.view(_CARRIED[dtype]) if dtype in _CARRIED else tensor
+        tied = identity(tensor)
+        is_parameter = tied is not None and tied[0] in self.parameters
+        name = self.leaf(path, _NAMES[dtype], tuple(tensor.shape), source, tied, is_parameter)
+        node: dict[str, Any] = {"$": "tensor", "leaf": name}
+        if not tensor.is_contiguous():
+            # Kernels choose their order of summation by layout, and fused optimizers rely on it.
+            order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+            if source.permute(order).is_contiguous():
+                node["order"] = order
+        return node
+
+    def _other(self, tensor: torch.Tensor, path: Path) -> dict[str, Any]:
+        if is_lazy(tensor):
+            return {"$": "lazy"}
+        if tensor.is_meta:
+            raise refuse(path, "a tensor on the meta device, with no data", "Materialise it first")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise refuse(path, f"a {type(tensor).__name__}", "Convert it to a plain tensor")
+        tensor, layout = tensor.detach(), short_name(tensor.layout)
+        parts: dict[str, Any]
+        if tensor.is_nested:
+            raise refuse(path, "a nested tensor", "Store its unbind() instead")
+        if tensor.dtype in _QUANTIZED:
+            parts = {"values": tensor.int_repr(), **_quantization(tensor)}
+            return {"$": "quantized", "value": self.encode(parts, path)}
+        if layout == "sparse_coo":
+            parts = dict(zip(("indices", "values"), private.sparse_parts(tensor), strict=True))
+            parts["coalesced"] = tensor.is_coalesced()
+        elif layout in _COMPRESSED:
+            parts = {name: getattr(tensor, name)() for name in (*_COMPRESSED[layout], "values")}
+        else:
+            what = f"a tensor of type {tensor.dtype} and layout {layout}"
+            raise refuse(path, what, "Convert it to a dense tensor")
+        form = {"layout": layout, "shape": list(tensor.shape), "dtype": short_name(tensor.dtype)}
+        return {"$": "sparse", **form, "value": self.encode(parts, path)}
+
+
+class TorchDecoder(Decoder):
+    """Reads the leaves of some trees all at once, and then builds values from them."""
+
+    def __init__(
+        self,
+        stored: Stored,
+        trees: Iterable[Node],
+        in_place: Mapping[str, torch.Tensor] | None = None,
+        *,
+        to_device: bool = False,
+    ) -> None:
+        """Leaves named in ``in_place`` are read into those tensors, and decode to them.
+
+        With ``to_device``, tensors return to the device they were saved from, if it is there.
+        """
+        super().__init__(self._bytes, stored.where)
+        self._manifest = manifest = stored.manifest
+        self.to_device = to_device
+        self._in_place = in_place or {}
+        self._memory = dict(self._in_place)
+        self._built: dict[tuple[str, str], torch.Tensor] = {}
+        wanted = {manifest.stored_name(name) for tree in trees for name in leaf_names(tree)}
+        with plain_mode():
+            for name in wanted - self._memory.keys():
+                entry = manifest.tensors[name]
+                dtype = getattr(torch, entry.dtype)
+                self._memory[name] = torch.empty(entry.shape, dtype=dtype, device="cpu")
+        stored.read((name, bytes_in(self._memory[name])) for name in wanted)
+
+    def foreign(self, tag: str, node: Node) -> Any:
+        if tag == "tensor":
+            return self._dense(node)
+        if tag == "sparse":
+            return self._finish(_sparse(node, self.value(node["value"])), node)
+        if tag == "quantized":
+            return self._finish(private.quantized(**self.value(node["value"])), node)
+        if tag == "lazy":
+            kind = "Parameter" if node.get("parameter") else "Buffer"
+            return getattr(torch.nn.parameter, f"Uninitialized{kind}")()
+        if tag == "torch.Size":
+            return torch.Size(node["value"])
+        if tag == "torch.device":
+            return torch.device(node["value"])
+        if tag == "torch.constant" and isinstance(vars(torch)[node["value"]], _CONSTANTS):
+            return vars(torch)[node["value"]]
+        return super().foreign(tag, node)
+
+    def _bytes(self, name: str) -> Bytes:
+        return bytes_in(self._memory[self._manifest.stored_name(name)])
+
+    def _dense(self, node: Node) -> torch.Tensor:
+        name = self._manifest.stored_name(node["leaf"])
+        if name in self._in_place:
+            return self._in_place[name]
+        key = name, repr({**node, "leaf": None})
+        if key not in self._built:
+            tensor = self._memory[name]
+            if "order" in node:
+                order = node["order"]
+                carrier = tensor.view(_CARRIED.get(tensor.dtype, tensor.dtype))
+                back = sorted(range(len(order)), key=order.__getitem__)
+                tensor = carrier.permute(order).contiguous().permute(back).view(tensor.dtype)
+                self._memory[name] = tensor  # So that what is tied to it stays tied.
+            self._built[key] = self._finish(tensor, node)
+        return self._built[key]
+
+    def _finish(self, tensor: torch.Tensor, node: Node) -> torch.Tensor:
+        if self.to_device and "device" in node and _is_present(torch.device(node["device"])):
+            tensor = tensor.to(node["device"])
+        if node.get("parameter"):
+            return torch.nn.Parameter(tensor, requires_grad=bool(node.get("requires_grad")))
+        return tensor.detach().requires_grad_() if node.get("requires_grad") else tensor
+
+
+def read_value(stored: Stored, tree: Node, *, to_device: bool = False) -> Any:
+    with plain_mode():
+        return TorchDecoder(stored, [tree], to_device=to_device).decode(tree)
+
+
+def _is_present(device: torch.device) -> bool:
+    backend = getattr(torch, device.type, None)
+    if backend is None or not backend.is_available():
+        return False
+    return bool((device.index or 0) < backend.device_count())
+
+
+def _quantization(tensor: torch.Tensor) -> dict[str, Any]:
+    if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+        return {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point(), "axis": None}
+    return {
+        "scale": tensor.q_per_channel_scales(),
+        "zero_point": tensor.q_per_channel_zero_points(),
+        "axis": tensor.q_per_channel_axis(),
+    }
+
+
+def _sparse(node: Node, parts: dict[str, Any]) -> torch.Tensor:
+    """Indices are checked, as one out of range would let later kernels write anywhere."""
+    layout, shape, values = node["layout"], node["shape"], parts["values"]
+    if layout == "sparse_coo":
+        return torch.sparse_coo_tensor(
+            parts["indices"], values, shape, is_coalesced=parts["coalesced"], check_invariants=True
+        )
+    compressed, plain = (parts[name] for name in _COMPRESSED[layout])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse .* support is in beta")
+        return torch.sparse_compressed_tensor(
+            compressed, plain, values, shape, layout=getattr(torch, layout), check_invariants=True
+        )
