@@ -99,7 +99,7 @@ def _launch(script, options, directory, kill_at, run_options):
 def launch(script, options, directory=None, kill_at=None, **run_options):
     child = processes.call(_launch, script, options, directory, kill_at, run_options)
     if kill_at is not None:
-        assert child.code == -signal.SIGKILL, (kill_at, child.code, *child.told("error"))
+        assert child.code == -signal.SIGKILL, "\n".join([str(kill_at), *child.told("error")])
     return child
 
 

@@ -87,6 +87,15 @@ class StatefulStream(IterableDataset):
         self.at, self.passes = state["at"], state["passes"]
 
 
+class OnePassStream(StatefulStream):
+    """torchdata reads a worker's stream once more after loading it, so this one stays at its end."""
+
+    def __iter__(self):
+        for index in share()[self.at :]:
+            self.at += 1
+            yield sample(index, noise())
+
+
 class Sized(Sampler):
     def __len__(self):
         return SIZE

@@ -10,6 +10,7 @@ import numpy as np
 
 _STEP_WINDOW = 4096
 _RECENT = 32
+_NEAR = 256
 _SHIFT = 1.3
 _ENOUGH_STEPS = 5
 _BURST = 3.0
@@ -50,15 +51,16 @@ class StepMeter:
     def excess(self, steps: Sequence[float]) -> float:
         """How much longer ``steps`` took than as many usual ones."""
         usual, window, sample = self.value(), self._window, np.array(steps)
-        if usual is None:
-            return 0.0
-        if len(window) >= _RECENT:
-            # Whether a burst happens to fall among so few steps is noise: compare without them.
-            limit = _BURST * float(np.median(window))
-            calm, bursts = sample[sample <= limit], window[window > limit]
-            if len(calm) and len(bursts) > 2 and bursts.sum() > 0.1 * window.sum():
-                return float(calm.mean() - window[window <= limit].mean()) * len(sample)
-        return float(sample.sum()) - usual * len(sample)
+        if usual is None or len(window) < _RECENT:
+            return float(sample.sum()) - usual * len(sample) if usual else 0.0
+        near = max(_NEAR, 4 * len(sample))  # Further back, drift would pass for excess.
+        limit = _BURST * float(np.median(window))
+        bursts, is_burst = window[window > limit], sample > limit
+        if len(bursts) <= 2 or bursts.sum() < 0.1 * window.sum() or is_burst.all():
+            return float(sample.sum()) - _robust_mean(window[-near:]) * len(sample)
+        # Whether a burst happens to fall among so few steps is noise: compare like with like.
+        expected = np.where(is_burst, np.median(bursts), window[window <= limit][-near:].mean())
+        return float((sample - expected).sum())
 
     def _select(self) -> np.typing.NDArray[np.float64]:
         window = np.fromiter(self._samples, float)[-max(_ENOUGH_STEPS, self.count // 2) :]

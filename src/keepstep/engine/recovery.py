@@ -8,12 +8,11 @@ from typing import Generic, TypeVar
 
 from keepstep._log import notice, warn
 from keepstep.engine import catalog
-from keepstep.engine.commit import PENDING
 from keepstep.engine.reader import Stored
 from keepstep.errors import CorruptCheckpointError, KeepstepError, NoCheckpointError
-from keepstep.format.layout import SUFFIX
 from keepstep.format.manifest import MANIFEST
-from keepstep.storage.base import Storage
+from keepstep.format.sealed import is_sealed
+from keepstep.storage.base import Storage, read_whole
 
 T = TypeVar("T")
 
@@ -35,7 +34,7 @@ def committed_folders(storage: Storage) -> list[str]:
 def check_resume(storage: Storage, resume: Resume) -> list[str]:
     """The folders that ``resume`` may choose from. Raises if it cannot be honoured."""
     where = storage.locate("")
-    if _is_checkpoint(storage.list("")):
+    if MANIFEST in storage.list("") and is_sealed(read_whole(storage, MANIFEST, 64)):
         raise KeepstepError(
             f"{where} is one checkpoint, not a run's directory. Give the folder above it "
             "(with resume=STEP to go back), or start a new run from it with init_from="
@@ -115,14 +114,9 @@ def _read_once(storage: Storage, use: Callable[[Stored], T]) -> T:
             if catalog.was_committed(storage, folder):
                 warn(f"{problem}; using {choice.folder}")
         return choice.result
-    present = storage.list("")
-    if MANIFEST in present:
+    if catalog.was_committed(storage, ""):
         return guarded(Stored(storage, ""))
     where = storage.locate("")
-    if PENDING not in present and any(name.endswith(SUFFIX) for name in present):
-        raise CorruptCheckpointError(
-            f"{storage.locate(MANIFEST)} is missing: the folder is damaged, or is not keepstep's"
-        )
     raise NoCheckpointError(f"{where} is neither a keepstep checkpoint nor a run that holds one")
 
 
@@ -149,7 +143,3 @@ def _choose(storage: Storage, candidates: Sequence[str], use: Callable[[Stored],
         f"{storage.locate('')} has no usable checkpoint:{problems}\n"
         "Nothing was moved or deleted. Put back a copy, or give a new directory to start afresh"
     )
-
-
-def _is_checkpoint(present: Sequence[str]) -> bool:
-    return MANIFEST in present and any(name.endswith(SUFFIX) for name in present)

@@ -59,7 +59,9 @@ LOADERS = {
     "stateful_stream": lambda **o: plain(kinds.StatefulStream(), **o),
     "subclass": lambda **o: kinds.Doubling(Augmented(), batch_size=2, shuffle=True, **o),
     "torchdata": lambda **o: torchdata(shuffle=True, **o),
-    "torchdata_stream": lambda **o: torchdata(kinds.StatefulStream(), **o),
+    "torchdata_stream": lambda **o: torchdata(
+        kinds.OnePassStream() if o else kinds.StatefulStream(), **o
+    ),
     "skips_ahead": kinds.SkipsAhead,
     "rolls_over": kinds.RollsOver,
     "list": lambda: [kinds.batch_of(index, 1.0) for index in range(3)],

@@ -99,7 +99,7 @@ class IndexedFeed(ShadowFeed):
             self._warm_up(loader)
 
     def _warm_up(self, loader: Any) -> None:
-        shadow = self._shadow or self._new_shadow(loader)
+        shadow = self._shadow_of(loader)
         self._workers = dict(self._carried.get("workers", {}))
         self._seed_source = self._carried.get("seed_source")
         idle = [Task(None, restore=self._workers.get(w, {})) for w in range(loader.num_workers)]
@@ -124,7 +124,9 @@ class IndexedFeed(ShadowFeed):
         self._drain()
         return self._unpacked(self._iterate(shadow, Tape(Generators()), None, 0, []))
 
-    def _new_shadow(self, loader: DataLoader[Any]) -> Shadow:
+    def _shadow_of(self, loader: DataLoader[Any]) -> Shadow:
+        if self._shadow is not None:
+            return self._shadow
         self._workers, self._tasks, self._seed_source = {}, _Tasks(), None
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         return self._adopt(loader, Shadow(loader, MapWork(loader), self._tasks))
@@ -132,7 +134,7 @@ class IndexedFeed(ShadowFeed):
     def _start_pass(self, loader: DataLoader[Any], skip: int, idle: list[Task]) -> Iterator[Any]:
         self._drain()
         self.reused = self._shadow is not None
-        shadow = self._shadow or self._new_shadow(loader)
+        shadow = self._shadow_of(loader)
         self._tape.watchful = self.seed is None and not _is_stock(loader)
         if self.seed is not None:
             shadow.generator = torch.Generator().manual_seed(self.seed[0] % 2**63)

@@ -23,7 +23,7 @@ class StatefulFeed(Feed):
         if carried is not None and _is_torchdata(loader):
             # If it is in ``state`` too, the end of the last pass was loaded into it; a pass
             # that began from there would draw one seed more than the unbroken run did.
-            loader.load_state_dict({})
+            loader.next_iter_state = None
 
     def _begin(self, loader: Any) -> Iterator[Any]:
         return self._iterate(loader, {})

@@ -1,0 +1,3 @@
+from keepstep.cli import main
+
+main()

@@ -1,0 +1,67 @@
+"""``keepstep verify``."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import typer
+
+from keepstep.cli import output
+from keepstep.cli.output import JsonOption, PathArgument
+from keepstep.engine import audit
+from keepstep.engine.audit import Finding
+from keepstep.engine.reader import read_manifest
+from keepstep.errors import KeepstepError
+from keepstep.storage.base import Storage
+from keepstep.storage.local import LocalStorage
+
+
+def verify(path: PathArgument, as_json: JsonOption = False) -> None:
+    """Check every byte against its checksum. Exits with 1 on damage, 2 if it could not tell."""
+    storage = LocalStorage(path, "PATH")
+    folders = audit.checkpoint_folders(storage)
+    checkpoints = _check_with_progress(storage, folders)
+    launches = list(audit.check_history(storage, _last_launch(storage, folders)))
+    problems = [finding for finding in (*checkpoints, *launches) if finding.status != "ok"]
+    if as_json:
+        found = {"checkpoints": list(map(vars, checkpoints)), "launches": list(map(vars, launches))}
+        output.say_json({"ok": not problems, **found})
+    else:
+        for finding in (*checkpoints, *(each for each in launches if each.status != "ok")):
+            output.say(f"{finding.status:<10}  {finding.problem or finding.path}")
+        output.say(
+            f"checkpoints: {len(checkpoints)}, launch records: {len(launches)}, "
+            f"problems: {len(problems)}"
+        )
+    if problems:
+        damaged = any(finding.status == "damaged" for finding in problems)
+        raise typer.Exit(output.DAMAGED if damaged else output.FAILED)
+
+
+def _check_with_progress(storage: Storage, folders: list[str]) -> list[Finding]:
+    # Imported here, as it would slow the start of every other command.
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+    console = Console(stderr=True)
+    columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn())
+    findings = []
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("")
+        for number, folder in enumerate(folders, 1):
+            bar.reset(task, description=f"{folder or 'checkpoint'} ({number} of {len(folders)})")
+            finding = audit.check_checkpoint(
+                storage,
+                folder,
+                expect=lambda total: bar.update(task, total=total),
+                progress=lambda size: bar.advance(task, size),
+            )
+            findings += [finding] if finding else []
+    return findings
+
+
+def _last_launch(storage: Storage, folders: list[str]) -> int:
+    with suppress(KeepstepError):
+        if folders and folders[-1]:
+            return read_manifest(storage, folders[-1]).summary.launch
+    return 0

@@ -1,0 +1,76 @@
+"""Checking every byte of a run, or of one checkpoint, without changing any."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from keepstep.engine import catalog, history
+from keepstep.engine.reader import Stored
+from keepstep.engine.recovery import committed_folders
+from keepstep.errors import (
+    CorruptCheckpointError,
+    NoCheckpointError,
+    StorageError,
+    UnsupportedCheckpointError,
+)
+from keepstep.storage.base import Storage
+
+Status = Literal["ok", "damaged", "unreadable", "newer"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: str
+    status: Status
+    problem: str | None = None
+
+
+def checkpoint_folders(storage: Storage) -> list[str]:
+    """A run's checkpoints; or ``""`` if the storage is itself a checkpoint."""
+    if found := committed_folders(storage):
+        return found
+    if catalog.was_committed(storage, ""):
+        return [""]
+    if history.numbers(storage):
+        return []
+    raise NoCheckpointError(f"{storage.locate('')} is neither a keepstep run nor a checkpoint")
+
+
+def check_checkpoint(
+    storage: Storage, folder: str, expect: Callable[[int], None], progress: Callable[[int], None]
+) -> Finding | None:
+    """``expect`` is told how many bytes ``progress`` will add up to. None if it was just pruned."""
+
+    def check() -> None:
+        stored = Stored(storage, folder)
+        expect(sum(file.size - file.header_size for file in stored.manifest.files.values()))
+        stored.verify(progress=progress)
+
+    finding = _finding(storage.locate(folder), check)
+    pruned = finding.status == "damaged" and not catalog.was_committed(storage, folder)
+    return None if pruned else finding
+
+
+def check_history(storage: Storage, at_least: int) -> Iterator[Finding]:
+    """Each launch record. ``at_least`` is a launch that a checkpoint says took place."""
+    present = history.numbers(storage)
+    # Of a gap, only its end is reported, so that one stray file name cannot ask for millions.
+    expected = {*present, at_least, *(number - 1 for number in present)} - {0, -1}
+    for number in sorted(expected):
+        where = storage.locate(history.name_of(number))
+        yield _finding(where, partial(history.read, storage, number))
+
+
+def _finding(where: str, check: Callable[[], object]) -> Finding:
+    try:
+        check()
+    except CorruptCheckpointError as error:
+        return Finding(where, "damaged", str(error))
+    except UnsupportedCheckpointError as error:
+        return Finding(where, "newer", str(error))
+    except StorageError as error:
+        return Finding(where, "unreadable", str(error))
+    return Finding(where, "ok")

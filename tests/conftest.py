@@ -1,0 +1,23 @@
+import logging
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_scheduler(monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_END_TIME", raising=False)
+
+
+@pytest.fixture
+def warned(caplog):
+    """A function that returns keepstep's warnings so far."""
+    caplog.set_level(logging.INFO, "keepstep")
+    return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
