@@ -6,7 +6,11 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -20,4 +24,8 @@ def _no_scheduler(monkeypatch):
 def warned(caplog):
     """A function that returns keepstep's warnings so far."""
     caplog.set_level(logging.INFO, "keepstep")
-    return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
+    return lambda: [
+        message
+        for name, level, message in caplog.record_tuples
+        if name == "keepstep" and level >= logging.WARNING
+    ]

@@ -37,7 +37,10 @@ def test_best_is_remembered_across_restarts_and_the_newest_always_stays(tmp_path
 
 def test_the_last_epochs_metrics_survive_the_final_save(tmp_path):
     scored(tmp_path, [3, 1], [Best("loss"), Last(5)], every=Every(steps=3))
-    assert [(c.step, c.metrics) for c in checkpoints(tmp_path)] == [(3, {"loss": 3}), (6, {"loss": 1})]
+    assert [(c.step, c.metrics) for c in checkpoints(tmp_path)] == [
+        (3, {"loss": 3}),
+        (6, {"loss": 1}),
+    ]
     scored(tmp_path, [3, 1, 2, 2], [Best("loss"), Last(1)])
     assert steps_in(tmp_path) == [6, 12]
 

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from keepstep import Adaptive
 from tests.support.exactness import assert_exact, launch, noise
-from tests.support.runs import contents
 from tests.support.loaders import Augmented, endless, learn, make_model
+from tests.support.runs import contents
 
 
 def shuffled(size=6):
@@ -56,7 +56,7 @@ def many_objects(open_run, point):
     opt_d = torch.optim.SGD([{"params": d.parameters()}, {"params": c.parameters()}], 0.1, 0.9)
     phases = [lr_scheduler.LinearLR(opt_d, total_iters=2), lr_scheduler.MultiStepLR(opt_d, [1, 3])]
     state = {
-        **{"g": g, "d": d, "c": c, "opt_g": opt_g, "opt_d": opt_d, "temperature": temperature},
+        "g": g, "d": d, "c": c, "opt_g": opt_g, "opt_d": opt_d, "temperature": temperature,
         "cycle": lr_scheduler.OneCycleLR(opt_g, 0.02, total_steps=12),
         "phases": lr_scheduler.SequentialLR(opt_d, phases, [4]),
         "plateau": lr_scheduler.ReduceLROnPlateau(opt_d, patience=0),

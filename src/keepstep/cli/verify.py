@@ -46,7 +46,9 @@ def _check_with_progress(storage: Storage, folders: list[str]) -> list[Finding]:
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn())
     findings = []
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("")
         for number, folder in enumerate(folders, 1):
             bar.reset(task, description=f"{folder or 'checkpoint'} ({number} of {len(folders)})")

@@ -137,7 +137,9 @@ def test_spawned_workers(tmp_path):
     assert_exact(train, tmp_path, kind="shuffled", options=options, strides=(11,))
 
 
-@pytest.mark.parametrize("options", [{}, WORKERS, PERSISTENT], ids=["none", "workers", "persistent"])
+@pytest.mark.parametrize(
+    "options", [{}, WORKERS, PERSISTENT], ids=["none", "workers", "persistent"]
+)
 @pytest.mark.parametrize("kind", ["own_generator", "stateful_stream"])
 def test_accumulation_with_a_short_last_step(tmp_path, kind, options):
     assert_exact(train, tmp_path, kind=kind, options=options, accumulate=2, strides=(1, 3))
@@ -145,7 +147,12 @@ def test_accumulation_with_a_short_last_step(tmp_path, kind, options):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("shuffled", {}), ("own_generator", WORKERS), ("draws_per_index", PERSISTENT), ("skips_ahead", {})],
+    [
+        ("shuffled", {}),
+        ("own_generator", WORKERS),
+        ("draws_per_index", PERSISTENT),
+        ("skips_ahead", {}),
+    ],
 )
 def test_break_in_each_epoch(tmp_path, kind, options):
     assert_exact(train, tmp_path, kind=kind, options=options, limit=2, strides=(1, 3))

@@ -19,6 +19,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from keepstep.cluster import signals
+from keepstep.torch import private
 from keepstep.torch.rng import Generators
 
 
@@ -81,7 +82,9 @@ def start_quietly(loader: DataLoader[Any], start: Callable[[Any], Any] = iter) -
     own = loader.generator
     generators = Generators({"own": own} if isinstance(own, torch.Generator) else {})
     with generators.preserved(), shielded(loader):
-        start(loader)
+        batches = start(loader)
+        if not private.has_running_workers(loader):  # A subclass's __iter__ may be a generator.
+            next(batches, None)
 
 
 class _Shield:

@@ -71,4 +71,6 @@ class StatefulFeed(Feed):
 
 
 def _is_torchdata(loader: Any) -> bool:
-    return str(getattr(type(loader).__iter__, "__module__", "")).startswith("torchdata.stateful_dataloader")
+    return str(getattr(type(loader).__iter__, "__module__", "")).startswith(
+        "torchdata.stateful_dataloader"
+    )
