@@ -1,6 +1,7 @@
 import logging
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
@@ -13,6 +14,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

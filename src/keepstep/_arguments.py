@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 import numbers
 import re
 import reprlib
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any, TypeVar
 
 from keepstep.errors import ArgumentError, ArgumentTypeError
+
+T = TypeVar("T")
 
 Duration = str | float | timedelta
 
@@ -33,6 +39,26 @@ _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 def wrong(name: str, accepted: str, value: object, *, of_type: bool = False) -> ArgumentError:
     kind = ArgumentTypeError if of_type else ArgumentError
     return kind(f"{name} must be {accepted}; got {reprlib.repr(value)}")
+
+
+def usage(accepted: str) -> Callable[[type[T]], type[T]]:
+    """Have a class say how it is called when it is given arguments that it does not take."""
+
+    def decorate(kind: Any) -> Any:
+        init = kind.__init__
+
+        @functools.wraps(init)
+        def checked(self: object, *args: object, **kwargs: object) -> None:
+            try:
+                inspect.signature(init).bind(self, *args, **kwargs)
+            except TypeError as error:
+                raise ArgumentTypeError(f"{kind.__name__}: {error}. Write {accepted}") from None
+            init(self, *args, **kwargs)
+
+        kind.__init__ = checked
+        return kind
+
+    return decorate
 
 
 def whole(name: str, value: object, unit: str, least: int = 1) -> int:

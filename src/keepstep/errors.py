@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class KeepstepError(Exception):
@@ -68,3 +69,14 @@ class StorageError(KeepstepError, OSError):
         error.errno = getattr(cause, "errno", None)
         error.__cause__ = cause
         return error
+
+
+@contextmanager
+def storage_errors(doing: str) -> Iterator[None]:
+    """Turn a bare OSError into a StorageError that says what could not be done."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, KeepstepError):
+            raise
+        raise StorageError.wrapping(error, f"{doing}: {error}") from error

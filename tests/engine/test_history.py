@@ -151,7 +151,7 @@ def test_a_thousand_launches_cost_the_next_one_no_more_reads(tmp_path, monkeypat
     storage.make_folder("launches")
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     for number in range(1, 1001):
-        record = Record(number, uptime=60, recovery_time=1, past=fold(record))
+        record = Record(number, number - 1, uptime=60, recovery_time=1, past=fold(record))
         history.write(storage, record)
     reads, read = [], history.read
     monkeypatch.setattr(history, "read", lambda *args: reads.append(args) or read(*args))

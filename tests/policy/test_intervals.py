@@ -117,6 +117,8 @@ def test_durations_as_people_type_them(text, seconds):
         (lambda: Every(steps=True), "whole number of steps"),
         *((lambda t=t: Every(t), "duration such as") for t in ("", "-1m", "10:00", "1h30", "5 mo")),
         *((lambda p=p: Overhead(percent=p), "3 means 3%") for p in (0, 101, math.nan, True, "3")),
+        (lambda: Optimal("6h"), r"Write Optimal\(mtbf="),
+        (lambda: Every(epochs=1), r"'epochs'.*run\.save"),
         (lambda: Optimal(), "either mtbf"),
         (lambda: Optimal(mtbf="1h", failure_rate=0.1), "either mtbf"),
         (lambda: Optimal(failure_rate=2), "failure_rate=.*per step"),

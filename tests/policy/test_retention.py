@@ -3,7 +3,7 @@ import math
 import pytest
 
 from keepstep import Best, Every, Last, Milestones, checkpoints
-from keepstep.torch import Run
+from keepstep.torch import Run, load
 from tests.support.runs import Crash, advance, count_to, counter, steps_in
 
 
@@ -81,6 +81,7 @@ def test_a_misspelt_metric_is_warned_of_once(tmp_path, warned):
         (lambda: Last(0), r"Last\(n=\)"),
         (lambda: Best(""), "metric="),
         (lambda: Best("fid", mode="low"), '"min" or "max"'),
+        (lambda: Milestones(1000), r"Write Milestones\(steps="),
         (lambda: Milestones(), "either steps or epochs"),
         (lambda: Milestones(steps=1, epochs=1), "either steps or epochs"),
         (lambda: Milestones(epochs=0.5), "whole number of epochs"),
@@ -89,3 +90,14 @@ def test_a_misspelt_metric_is_warned_of_once(tmp_path, warned):
 def test_a_wrong_argument_is_named(make, words):
     with pytest.raises(ValueError, match=words):
         make()
+
+
+def test_a_metric_stays_with_the_weights_that_earned_it(tmp_path):
+    state = counter()
+    with Run(tmp_path, state, keep=[Best("loss"), Last(1)]) as run:
+        for _ in run.epochs(1):
+            run.save(metrics={"loss": 1})
+        advance(state)
+    best, last = checkpoints(tmp_path)
+    assert (best.metrics, last.metrics) == ({"loss": 1}, {})
+    assert [load(c.path)["a"][0] for c in (best, last)] == [0, 1]

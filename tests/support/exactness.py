@@ -103,19 +103,20 @@ def launch(script, options, directory=None, kill_at=None, **run_options):
     return child
 
 
-def assert_exact(script, directory, strides=(1, 4), quiet=True, **options):
-    """Kill it at every point, and then at every few; both must end as the plain script does."""
+def assert_exact(script, directory, strides=(1, 4), singly=False, **options):
+    """Kill it at every point, and then at every few; both must end as the plain script does.
+
+    ``singly`` also kills it just once, at each point in turn.
+    """
     plain = launch(script, options)
     expected, points = plain.result, list(dict.fromkeys(plain.told("point")))
     assert points
-    for stride in strides:
-        folder = directory / f"every-{stride}"
-        kills = points[stride - 1 :: stride]
+    schedules = [points[stride - 1 :: stride] for stride in strides]
+    for number, kills in enumerate(schedules + [[point] for point in points[1:] if singly]):
+        folder = directory / str(number)
         launches = [launch(script, options, folder, point) for point in [*kills, None]]
-        assert launches[-1].result == expected, f"killed at every {stride} points"
-        assert any("resumed at step" in line for line in launches[-1].told("notice"))
-        if quiet:
-            assert [line for child in launches for line in child.told("warning")] == []
+        assert launches[-1].result == expected, f"killed at {kills}"
+        assert [line for child in launches for line in child.told("warning")] == []
         # Work is not redone from the start: that would be exact too, and useless.
         steps = [p for child in launches for p in child.told("point") if p[0] == "step"]
         assert len(steps) <= sum(p[0] == "step" for p in plain.told("point")) + len(kills)

@@ -88,7 +88,7 @@ class StatefulStream(IterableDataset):
 
 
 class OnePassStream(StatefulStream):
-    """torchdata reads a worker's stream once more after loading it, so this one stays at its end."""
+    """torchdata reads a worker's stream once more after loading it, so this stays at its end."""
 
     def __iter__(self):
         for index in share()[self.at :]:
@@ -232,3 +232,17 @@ def learn(model, optimizer, batches):
     for batch in batches:
         (model(batch) - noise()).square().mean().backward()
     optimizer.step()
+
+
+class Trainer:
+    """One object that saves both a model and its optimizer."""
+
+    def __init__(self, model, optimizer):
+        self.model, self.optimizer = model, optimizer
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])

@@ -1,5 +1,8 @@
 """Small runs, in this process."""
 
+import logging
+from contextlib import contextmanager
+
 import torch
 
 from keepstep import Every, checkpoints
@@ -61,3 +64,15 @@ def flip(path, bit):
         (byte,) = file.read(1)
         file.seek(bit // 8)
         file.write(bytes([byte ^ (1 << bit % 8)]))
+
+
+@contextmanager
+def logged():
+    """Collects keepstep's warnings, where pytest's fixtures are not at hand."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("keepstep").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("keepstep").removeHandler(handler)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from keepstep import Adaptive
 from tests.support.exactness import assert_exact, launch, noise
-from tests.support.loaders import Augmented, endless, learn, make_model
+from tests.support.loaders import Augmented, Trainer, endless, learn, make_model
 from tests.support.runs import contents
 
 
@@ -56,7 +56,12 @@ def many_objects(open_run, point):
     opt_d = torch.optim.SGD([{"params": d.parameters()}, {"params": c.parameters()}], 0.1, 0.9)
     phases = [lr_scheduler.LinearLR(opt_d, total_iters=2), lr_scheduler.MultiStepLR(opt_d, [1, 3])]
     state = {
-        "g": g, "d": d, "c": c, "opt_g": opt_g, "opt_d": opt_d, "temperature": temperature,
+        "g": g,
+        "d": d,
+        "c": c,
+        "opt_g": opt_g,
+        "opt_d": opt_d,
+        "temperature": temperature,
         "cycle": lr_scheduler.OneCycleLR(opt_g, 0.02, total_steps=12),
         "phases": lr_scheduler.SequentialLR(opt_d, phases, [4]),
         "plateau": lr_scheduler.ReduceLROnPlateau(opt_d, patience=0),
@@ -257,10 +262,98 @@ def shares_a_stream(open_run, point):
     return state
 
 
+def flushes_in_the_tail(open_run, point, set_to_none=True):
+    model, optimizer = make_model()
+    extra = nn.Linear(3, 1)
+    optimizer.add_param_group({"params": extra.parameters()})
+    state = {"trainer": Trainer(model, optimizer), "extra": extra}
+    with open_run(state) as run:
+        for _ in run.epochs(2):
+            for batch in run.batches(shuffled()):
+                point(run, "step", run.step)
+                (model(batch) + (extra(batch) if run.step == 0 else 0)).sum().backward()
+                if run.batch == 1:
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+    return state
+
+
+def keeps_zero_gradients(open_run, point):
+    return flushes_in_the_tail(open_run, point, set_to_none=False)
+
+
+def zeroes_after_stepping(open_run, point):
+    """The generator's backward pass leaves gradients in the discriminator, for its next step."""
+    (d, opt_d), g = make_model(), nn.Linear(3, 3)
+    opt_g = torch.optim.Adam(g.parameters())
+    with open_run(state := {"d": d, "g": g, "opt_d": opt_d, "opt_g": opt_g}) as run:
+        for number in run.steps(4):
+            point(run, "step", number)
+            for optimizer, batch in ((opt_d, torch.randn(2, 3)), (opt_g, g(torch.randn(2, 3)))):
+                d(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    return state
+
+
+def head_looks_at_progress(open_run, point):
+    state = simple_state()
+    state["cycle"] = cycle = lr_scheduler.OneCycleLR(state["optimizer"], 0.1, total_steps=3)
+    with open_run(state) as run:
+        for _ in run.epochs(9):
+            if run.step >= 8:
+                break
+            cycle.step()
+            scale = run.vars["scale"] = run.vars.get("scale", 1.0) / 2
+            for _ in run.steps(run.step + 3):
+                step(run, point, state, torch.randn(2, 3) * scale)
+    return state
+
+
+def unfreezes(open_run, point):
+    model = make_model()[0]
+    optimizer = torch.optim.Adam(model[2].parameters())
+    with open_run(state := {"model": model, "optimizer": optimizer}) as run:
+        optimizer.add_param_group({"params": [model[0].bias], "lr": 0.2})
+        for epoch in run.epochs(3):
+            if epoch == 1:
+                model.zero_grad()
+                optimizer.add_param_group({"params": [model[0].weight], "lr": 0.1})
+            for batch in run.batches(shuffled(4)):
+                step(run, point, state, batch)
+            run.save()
+    point(run, "after")
+    return state
+
+
+def validates_twice(open_run, point):
+    state = simple_state()
+    held_out = [DataLoader(range(2), num_workers=1, persistent_workers=True) for _ in range(2)]
+    with open_run(state) as run:
+        for _ in run.epochs(2):
+            for batch in run.batches(shuffled(4)):
+                step(run, point, state, batch)
+            run.vars["seen"] = [len(list(loader)) for loader in held_out]
+    return state
+
+
 @pytest.mark.parametrize(
     "script",
     [
-        *(many_objects, busy_head, switches, ticks, phases, two_loaders, passes_until_done),
+        *(flushes_in_the_tail, keeps_zero_gradients, zeroes_after_stepping, head_looks_at_progress),
+        *(unfreezes, validates_twice, two_loaders),
+    ],
+)
+def test_exact_after_any_single_kill(tmp_path, script):
+    assert_exact(script, tmp_path, strides=(1,), singly=True)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        *(many_objects, busy_head, switches, ticks, phases, passes_until_done),
         *(own_epochs, only_epochs, stops_early, accumulates_by_hand, shares_a_stream),
     ],
 )

@@ -3,24 +3,13 @@ import torch
 from torch import nn
 
 from keepstep.torch import Run
-from tests.support.loaders import learn, make_model
+from tests.support.loaders import Trainer, learn, make_model
 
 
 def train(directory, state, model, optimizer):
     with Run(directory, state) as run:
         for _ in run.steps(3):
             learn(model, optimizer, [torch.ones(2, 3)])
-
-
-class Trainer:
-    def __init__(self, model, optimizer):
-        self.model, self.optimizer = model, optimizer
-
-    def state_dict(self):
-        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-
-    def load_state_dict(self, state):
-        raise AssertionError
 
 
 def test_an_optimizer_left_out_is_warned_of_once(tmp_path, warned):
@@ -65,3 +54,17 @@ def test_a_compiled_step_is_not_compiled_again_for_each_step(tmp_path, warned):
             if number == 1:
                 settled = len(graphs)
     assert len(graphs) == settled > 0 and warned() == []
+
+
+def test_a_scheduler_left_out_is_warned_of(tmp_path, warned):
+    model, optimizer = make_model()
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    train(tmp_path, {"model": model, "opt": optimizer}, model, optimizer)
+    assert len(warned()) == 1 and "'opt' has a scheduler that is not in state" in warned()[0]
+
+
+def test_training_that_marks_no_step_is_warned_of(tmp_path, warned):
+    model, optimizer = make_model()
+    with Run(tmp_path, {"model": model, "opt": optimizer}):
+        learn(model, optimizer, [torch.ones(2, 3)])
+    assert len(warned()) == 1 and "no step was marked" in warned()[0]

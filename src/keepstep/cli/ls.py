@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from keepstep._log import warn
 from keepstep.cli import output
 from keepstep.cli.output import JsonOption, PathArgument
 from keepstep.engine import audit, catalog
@@ -15,11 +14,9 @@ def ls(path: PathArgument, as_json: JsonOption = False) -> None:
     """List a run's checkpoints, oldest first."""
     storage = LocalStorage(path, "PATH")
     if audit.checkpoint_folders(storage) == [""]:
-        found, damaged = [Checkpoint.of(read_manifest(storage, ""), storage.root)], {}
+        found = [Checkpoint.of(read_manifest(storage, ""), storage.root)]
     else:
-        found, damaged = catalog.survey(storage)
-    for problem in damaged.values():
-        warn(output.printable(f"{problem}, so that checkpoint is not listed"))
+        found = catalog.checkpoints(storage.root)
     if as_json:
         output.say_json([output.as_json(checkpoint) for checkpoint in found])
         return

@@ -33,7 +33,7 @@ def say(text: str = "") -> None:
 def printable(text: str) -> str:
     """Names come from files, and must not be able to steer the terminal or fail to encode."""
     clean = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-    encoding = sys.stdout.encoding or "ascii"
+    encoding = sys.stdout.encoding or "utf-8"
     return clean.encode(encoding, "backslashreplace").decode(encoding)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 _listening: list[StopSignals] = []
+_forking = threading.local()
 
 
 class StopSignals:
@@ -89,10 +90,23 @@ def obey_only(parent: int) -> None:
     threading.Thread(target=watch, name="keepstep-signals", daemon=True).start()
 
 
-def _restore_in_child() -> None:
+def _before_fork() -> None:
+    """A signal that reached the child before its handlers are restored would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if _listening else None
+
+
+def _after_fork() -> None:
+    if (mask := getattr(_forking, "mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _after_fork_in_child() -> None:
     """A forked child has no loop to stop, and must stay as easy to end as it was."""
     for listener in reversed(list(_listening)):
         listener.restore()
+    _after_fork()
 
 
-os.register_at_fork(after_in_child=_restore_in_child)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+)

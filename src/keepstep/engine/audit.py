@@ -44,24 +44,33 @@ def check_checkpoint(
 ) -> Finding | None:
     """``expect`` is told how many bytes ``progress`` will add up to. None if it was just pruned."""
 
+    opened: list[Stored] = []
+
     def check() -> None:
-        stored = Stored(storage, folder)
+        opened.append(stored := Stored(storage, folder))
         expect(sum(file.size - file.header_size for file in stored.manifest.files.values()))
         stored.verify(progress=progress)
 
     finding = _finding(storage.locate(folder), check)
-    pruned = finding.status == "damaged" and not catalog.was_committed(storage, folder)
+    if finding.status != "damaged":
+        return finding
+    pruned = not opened[0].is_current() if opened else not catalog.is_damaged(storage, folder)
     return None if pruned else finding
 
 
 def check_history(storage: Storage, at_least: int) -> Iterator[Finding]:
     """Each launch record. ``at_least`` is a launch that a checkpoint says took place."""
     present = history.numbers(storage)
-    # Of a gap, only its end is reported, so that one stray file name cannot ask for millions.
-    expected = {*present, at_least, *(number - 1 for number in present)} - {0, -1}
-    for number in sorted(expected):
-        where = storage.locate(history.name_of(number))
-        yield _finding(where, partial(history.read, storage, number))
+    expected = {*present, max([at_least, *present])}
+
+    def check(number: int) -> None:
+        expected.add(history.read(storage, number).follows)
+
+    done = {0}
+    while waiting := sorted(expected - done):
+        done.update(waiting)
+        for number in waiting:
+            yield _finding(storage.locate(history.name_of(number)), partial(check, number))
 
 
 def _finding(where: str, check: Callable[[], object]) -> Finding:

@@ -11,13 +11,14 @@ from pathlib import Path
 from keepstep._log import warn
 from keepstep.engine.commit import PENDING
 from keepstep.engine.reader import read_manifest
-from keepstep.errors import CorruptCheckpointError
+from keepstep.errors import CorruptCheckpointError, storage_errors
 from keepstep.format.layout import SUFFIX
 from keepstep.format.manifest import MANIFEST, Manifest
 from keepstep.storage.base import Storage
 from keepstep.storage.local import LocalStorage
 
 SET_ASIDE = "set-aside"
+UNDONE = "undone"
 RELISTINGS = 20
 """How often a reader starts over when a live writer removes what it was reading."""
 
@@ -59,13 +60,15 @@ def checkpoints(directory: str | os.PathLike[str]) -> list[Checkpoint]:
 
     Only manifests are read. One that is damaged is warned of and left out.
     """
-    found, damaged = survey(LocalStorage(directory))
+    storage = LocalStorage(directory)
+    with storage_errors(f"could not list {storage.root}"):
+        found, damaged = _survey(storage)
     for problem in damaged.values():
         warn(f"{problem}, so that checkpoint is not listed")
     return found
 
 
-def survey(storage: Storage) -> tuple[list[Checkpoint], dict[str, str]]:
+def _survey(storage: Storage) -> tuple[list[Checkpoint], dict[str, str]]:
     """The checkpoints with a sound manifest, and for each other folder what is wrong."""
     for _ in range(RELISTINGS):
         found, damaged, settled = [], {}, True
@@ -74,7 +77,7 @@ def survey(storage: Storage) -> tuple[list[Checkpoint], dict[str, str]]:
             try:
                 found.append(Checkpoint.of(read_manifest(storage, folder), storage.locate(folder)))
             except CorruptCheckpointError as error:
-                if was_committed(storage, folder) and not _readable(storage, folder):
+                if is_damaged(storage, folder):
                     damaged[folder] = str(error)
                 else:
                     settled = False
@@ -101,32 +104,51 @@ def was_committed(storage: Storage, folder: str) -> bool:
         present = storage.list(folder)
         if MANIFEST in present:
             return True
-        return PENDING not in present and any(name.endswith(SUFFIX) for name in present)
+        return PENDING not in present and any(file.endswith(SUFFIX) for file in present)
 
     # A listing is not atomic: one taken during a rename may show neither name.
     return looks_so() and looks_so()
 
 
+def name(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+def at_step(storage: Storage, step: int) -> list[str]:
+    return [folder for folder in folders(storage) if position(folder)[0] == step]
+
+
 def new_folder(storage: Storage, step: int) -> str:
-    ranks = [rank for at, rank in map(position, folders(storage)) if at == step]
-    return f"step-{step:09d}" + (f".{max(ranks) + 1}" if ranks else "")
+    taken = at_step(storage, step)
+    return name(step) + (f".{position(taken[-1])[1] + 1}" if taken else "")
+
+
+def undone(storage: Storage, step: int) -> list[str]:
+    """The checkpoints of ``step`` that rollbacks have set aside, oldest first."""
+    pattern = re.compile(rf"{name(step)}(?:\.([0-9]+))?-{UNDONE}(?:-([0-9]+))?")
+    found = filter(None, map(pattern.fullmatch, storage.list(SET_ASIDE)))
+    ordered = sorted(found, key=lambda match: (int(match[2] or 1), int(match[1] or 0)))
+    return [f"{SET_ASIDE}/{match[0]}" for match in ordered]
 
 
 def set_aside(storage: Storage, folder: str, why: str) -> str:
     """Move a checkpoint out of the run's line, and return where it went."""
     storage.make_folder(SET_ASIDE)
     taken = storage.list(SET_ASIDE)
-    name, copies = f"{folder}-{why}", 1
-    while name in taken:
+    new_name, copies = f"{folder}-{why}", 1
+    while new_name in taken:
         copies += 1
-        name = f"{folder}-{why}-{copies}"
-    storage.rename(folder, f"{SET_ASIDE}/{name}")
-    return storage.locate(f"{SET_ASIDE}/{name}")
+        new_name = f"{folder}-{why}-{copies}"
+    storage.rename(folder, f"{SET_ASIDE}/{new_name}")
+    return storage.locate(f"{SET_ASIDE}/{new_name}")
 
 
-def _readable(storage: Storage, folder: str) -> bool:
+def is_damaged(storage: Storage, folder: str) -> bool:
+    """For a manifest that could not be read: damage, or just a live writer at work?"""
+    if not was_committed(storage, folder):
+        return False
     try:
         read_manifest(storage, folder)
     except CorruptCheckpointError:
-        return False
-    return True
+        return was_committed(storage, folder)
+    return False

@@ -6,7 +6,7 @@ deleted, from a checkpoint that lost its manifest and from other people's files,
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from keepstep.engine.reader import read_document, read_manifest
@@ -24,14 +24,18 @@ _TRANSIENT = (PENDING, draft_of(PENDING), draft_of(MANIFEST))
 
 
 def write(
-    storage: Storage, folder: str, snapshot: Snapshot, replacing: Collection[str] | None = None
+    storage: Storage,
+    folder: str,
+    snapshot: Snapshot,
+    replacing: Collection[str] | None = None,
+    amend: Callable[[Manifest], Manifest] = lambda manifest: manifest,
 ) -> Manifest:
     """Commit ``snapshot``, or raise and leave nothing of it.
 
     If ``folder`` holds a checkpoint, ``replacing`` names its files, which go after the commit.
     """
     names = _unused_names(snapshot, storage.list(folder))
-    manifest = snapshot.manifest(names)
+    manifest = amend(snapshot.manifest(names))
     text = manifests.dump(manifest)
     try:
         storage.make_folder(folder)
@@ -61,7 +65,7 @@ def remove(storage: Storage, folder: str) -> None:
 def tidy(storage: Storage, folder: str) -> None:
     """Finish what an interrupted ``write`` or ``remove`` began. Needs the writer's lock."""
     present = storage.list(folder)
-    if present and not any(name in present for name in _TRANSIENT):
+    if (present and not any(name in present for name in _TRANSIENT)) or storage.is_link(folder):
         return
     doomed: set[str] = set()
     if PENDING in present:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
+import errno
 import os
 import secrets
 import socket
@@ -43,8 +44,12 @@ class Heartbeat:
         self._writing = threading.Lock()
         self._ended = threading.Event()
         self._warned = False
-        storage.make_folder(history.LAUNCHES)
-        self._write()
+        try:
+            self._write()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # Space may yet be freed.
+                raise
+            self._warn(error)
         self._thread = threading.Thread(target=self._run, name="keepstep-heartbeat", daemon=True)
         self._thread.start()
 
@@ -56,9 +61,7 @@ class Heartbeat:
         try:
             self._write()
         except OSError as error:
-            if not self._warned:
-                self._warned = True
-                warn(f"could not update the launch history: {error}. Training goes on")
+            self._warn(error)
 
     def end(self, how: str, error: str | None = None) -> None:
         self._ended.set()
@@ -70,6 +73,11 @@ class Heartbeat:
         """If this process comes to a good end, say so in its record."""
         atexit.register(_mark_exited, self._storage, self.record.number)
 
+    def _warn(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"could not update the launch history: {error}. Training goes on")
+
     def _period(self) -> float:
         """Often at first, so that a launch of a few seconds is measured too."""
         return min(_LONGEST, max(_SHORTEST, (self._now() - self._since) / 10))
@@ -78,6 +86,7 @@ class Heartbeat:
         with self._writing:
             uptime = self._now() - self._since
             record = dataclasses.replace(self.record, uptime=uptime, period=self._period())
+            self._storage.make_folder(history.LAUNCHES)
             history.write(self._storage, record)
 
     def _run(self) -> None:

@@ -42,6 +42,8 @@ class Past:
 @dataclass(frozen=True)
 class Record:
     number: int
+    follows: int = 0
+    """The record that ``past`` was made from; 0 if there was none."""
     host: str = ""
     pid: int = 0
     process: str = ""
@@ -118,19 +120,17 @@ def latest(storage: Storage, at_least: int = 0) -> tuple[int, Record | None]:
     highest = max([at_least, *present])
     for number in (highest, highest + 1):
         storage.remove(draft_of(name_of(number)))
-    recent = range(highest, max(0, highest - _RECORDS_CHECKED), -1)
-    newest = None
-    for number in dict.fromkeys([*recent, *reversed(present)]):
-        if newest is not None and number not in recent:
-            break
+    newest, number, checked = None, highest, 0
+    while number and (newest is None or checked < _RECORDS_CHECKED):
+        checked += 1
         try:
             record = read(storage, number)
         except (CorruptCheckpointError, StorageError) as error:
-            if newest is None or number in present:
-                effect = "does without that launch" if newest is None else "is not affected"
-                warn(f"{error}. The estimate of the failure rate {effect}")
+            effect = "does without that launch" if newest is None else "is not affected"
+            warn(f"{error}. The estimate of the failure rate {effect}")
+            number = max((n for n in present if n < number), default=0)
         else:
-            newest = newest or record
+            newest, number = newest or record, min(record.follows, number - 1)
     return highest, newest
 
 

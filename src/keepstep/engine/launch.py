@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from keepstep._log import WarnOnce, notice
 from keepstep.cluster.signals import StopSignals
@@ -22,7 +22,7 @@ from keepstep.engine.saver import Saver
 from keepstep.engine.settings import Settings
 from keepstep.engine.snapshot import Encoded
 from keepstep.engine.writer import Writer
-from keepstep.errors import KeepstepError, Preempted, StorageError
+from keepstep.errors import Preempted, storage_errors
 from keepstep.format.manifest import Summary
 from keepstep.policy.intervals import assumed_mtbf
 from keepstep.storage.local import LocalStorage
@@ -47,7 +47,7 @@ class Launch:
         clock: Clock,
         encode: Callable[[], Encoded],
         copy_in: CopyIn,
-        restore: Callable[[Stored], Summary],
+        restore: Callable[[Stored], None],
     ) -> None:
         """Take the folder, and ``restore`` its checkpoint if it has one."""
         self._settings = settings
@@ -63,23 +63,19 @@ class Launch:
         self._signals = StopSignals(self._attend)
         self._stepped = False
         self._stopped = False
-        with ExitStack() as undo:
-            try:
-                recovery.check_resume(storage, settings.resume)
-                storage.make_folder("")
-                self._lock = FolderLock(storage.root)
-                undo.callback(self._lock.release)
-                for folder in catalog.folders(storage):
-                    commit.tidy(storage, folder)
-                self.resumed = recovery.resume_run(storage, settings.resume, restore)
-                self._heartbeat = self._record_start(storage)
-            except OSError as error:
-                if isinstance(error, KeepstepError):
-                    raise
-                message = f"cannot use {storage.root} as a run's directory: {error}"
-                raise StorageError.wrapping(error, message) from error
+        self._had_metrics = False
+        with storage_errors(f"cannot use {storage.root} as a run's directory"), ExitStack() as undo:
+            recovery.check_resume(storage, settings.resume)
+            storage.make_folder("")
+            self._lock = FolderLock(storage.root)
+            undo.callback(self._lock.release)
+            for folder in catalog.folders(storage):
+                commit.tidy(storage, folder)
+            self._stored = recovery.resume_run(storage, settings.resume, restore)
+            self.resumed = self._stored.manifest.summary if self._stored else None
+            self._heartbeat = self._record_start(storage)
             undo.pop_all()
-        self._last = self.resumed
+        self._unscored = set(settings.retention.metrics)
         self._first_step = 0
         self._next_milestone = 0.0
         self.past = past = self._heartbeat.record.past
@@ -102,11 +98,12 @@ class Launch:
     def request(self, metrics: Mapping[str, float]) -> None:
         self._request = {**(self._request or {}), **metrics}
         self._attention = True
-        for name in self._settings.retention.metrics if metrics else ():
-            if name not in metrics:
-                self._warn_once(
-                    f"keep has Best({name!r}), but run.save() was given only {sorted(metrics)}"
-                )
+        self._unscored.difference_update(metrics)
+        for name in self._unscored if metrics else ():
+            self._warn_once(
+                f"keep has Best({name!r}), but run.save() was given only {sorted(metrics)}"
+            )
+        self._had_metrics |= bool(metrics)
 
     @property
     def requested(self) -> bool:
@@ -115,8 +112,11 @@ class Launch:
     def drop_request(self) -> None:
         self._request = None
 
-    def boundary(self, where: Where, *, epoch_ended: bool = False) -> None:
-        """Save if anything asks for it. Raises ``Preempted`` if it is time to stop."""
+    def boundary(self, where: Where, *, epoch_ended: bool = False, poor: bool = False) -> None:
+        """Save if anything asks for it. Raises ``Preempted`` if it is time to stop.
+
+        At a ``poor`` boundary, a save that is tied to no particular step waits for the next one.
+        """
         began, (step, epoch, _) = self._clock.now(), where
         self._attention = False
         first_step = not self._stepped and step > self._first_step
@@ -126,7 +126,7 @@ class Launch:
             self._heartbeat.beat()
         if self._signals.received is None:
             self._saver.poll()
-        due = self._stepped and self._pacer.due(step, self._saver.writer.busy)
+        due = self._stepped and self._pacer.due(step, self._saver.writer.busy, poor)
         milestone = step >= self._next_milestone or (
             epoch_ended and self._settings.retention.is_milestone_epoch(epoch)
         )
@@ -146,6 +146,13 @@ class Launch:
         if self._stop_cause() is not None:
             raise self._preempted(step)
 
+    def withdraw_resumed(self) -> bool:
+        """Have the next launch take the checkpoint before the one that this launch took."""
+        with suppress(OSError):
+            if self._stored is not None:
+                return recovery.withdraw(self._stored.storage, self._stored.folder)
+        return False
+
     def wait(self) -> None:
         began = self._clock.now()
         try:
@@ -157,6 +164,9 @@ class Launch:
         """The last boundary. A signal that came too late for the others still ends the process."""
         if self._stopped:
             return
+        if self._stepped and self._unscored and not self._had_metrics and self.resumed is None:
+            name = min(self._unscored)
+            self._warn_once(f"keep has Best({name!r}), but run.save() was never given metrics")
         if save:
             self._save(where, "end", last=True)
         self._saver.wait()
@@ -194,6 +204,7 @@ class Launch:
         highest, before = history.latest(storage, self.resumed.launch if self.resumed else 0)
         record = Record(
             number=highest + 1,
+            follows=before.number if before else 0,
             resumed_from=self.resumed.step if self.resumed else None,
             timings=before.timings if before else Timings(),
             past=history.fold(before, this_process()) if before else Past(),
@@ -205,8 +216,6 @@ class Launch:
 
     def _save(self, where: Where, reason: str, last: bool = False) -> None:
         step, epoch, mid_epoch = where
-        # This checkpoint replaces an earlier one of the same step, so it takes over its metrics.
-        inherited = self._last.metrics if self._last and self._last.step == step else {}
         summary = Summary(
             step=step,
             epoch=epoch,
@@ -214,11 +223,11 @@ class Launch:
             reason=reason,
             created=self._clock.unix(),
             launch=self._heartbeat.record.number,
-            metrics={**inherited, **(self._request or {})},
+            metrics=self._request or {},
             config=self._settings.config,
         )
         self._saver.save(summary, last)
-        self._last, self._request = summary, None
+        self._request = None
         self._next_milestone = self._settings.retention.next_milestone(step)
 
     def _note_progress(self, step: int) -> None:

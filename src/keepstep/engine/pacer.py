@@ -13,7 +13,7 @@ from keepstep._arguments import whole
 from keepstep.engine.clock import Clock
 from keepstep.engine.meters import SaveMeter, StepMeter
 from keepstep.policy.conditions import Conditions, Policy
-from keepstep.policy.intervals import Every, MeasuredPolicy
+from keepstep.policy.intervals import BoundedPolicy, Every, MeasuredPolicy
 
 _REVIEW_SECONDS = 1.0
 _EARLY_STEPS = 16
@@ -65,6 +65,9 @@ class Pacer:
         self._overlap: deque[float] | None = None
         self._steps = 0
         self._saved_at = 0
+        self._saved_time = self._started
+        self._aside = 0.0
+        """The time since the last save that was spent between steps."""
         self._quiet_at_save = 0
         self._saves_without_quiet = 0
         self._gaps: deque[float] = deque([0.0], maxlen=8)
@@ -87,6 +90,7 @@ class Pacer:
         now = self._now()
         if self._steps:
             self._gaps.append(now - self._mark)
+            self._aside += now - self._mark
         self._mark = now
 
     def exclude(self, seconds: float) -> None:
@@ -101,7 +105,7 @@ class Pacer:
         self._saves_without_quiet = 0 if probed else self._saves_without_quiet + 1
         if probed:
             self._quiet_at_save = self._quiet.count
-        self._saved_at = self._steps
+        self._saved_at, self._saved_time, self._aside = self._steps, self._now(), 0.0
         self._review_step = 0
         self._overlap = deque(maxlen=1 << 16)
 
@@ -119,26 +123,43 @@ class Pacer:
         if self._write.follow_shift():
             self._excess.keep_last(2)
 
-    def due(self, step: int, writer_busy: bool = False) -> bool:
+    def due(self, step: int, writer_busy: bool = False, may_wait: bool = False) -> bool:
         """Whether the policy wants a save now that ``step`` steps are done."""
         self._review_time = self._now() + _REVIEW_SECONDS
         self._review_step = math.inf
-        conditions = self.conditions()
-        if self.policy is None or conditions is None:
+        policy, conditions = self.policy, self.conditions()
+        if policy is None or conditions is None:
             return False
-        name = f"the result of {type(self.policy).__name__}.interval()"
-        self.interval = interval = whole(name, self.policy.interval(conditions), "steps")
+        name = f"the result of {type(policy).__name__}.interval()"
+        self.interval = interval = whole(name, policy.interval(conditions), "steps")
         since = self._steps - self._saved_at
-        left = interval - since
-        if isinstance(self.policy, Every) and self.policy == Every(steps=interval) and since:
+        left: float = interval - since
+        if (
+            isinstance(policy, Every)
+            and policy.steps == interval
+            and since
+            and not policy.min_interval
+        ):
             left = min(left, -step % interval)  # On round steps, whatever was saved between.
+        in_time = isinstance(policy, BoundedPolicy) and not getattr(policy, "steps", None)
+        overdue = False
+        if isinstance(policy, BoundedPolicy) and since:
+            # Validation and rollouts are no steps, but they take wall time and can be lost.
+            if in_time:
+                left -= self._aside / conditions.step_time
+            latest = self._saved_time + policy.longest_seconds()
+            if self._now() >= latest:
+                left, overdue = 0, True
+            elif isinstance(policy.min_interval, int):
+                left = max(left, min(policy.min_interval, interval) - since)
+            overdue |= since >= policy.ceiling(conditions.step_time)
+            self.wake_by(latest)
         self._review_step = self._steps + (1 if self._steps < _EARLY_STEPS else left)
-        if left > 0:
+        if left > 0 or (may_wait and in_time and since < _ceiling_in_steps(policy)):
             return False
-        if isinstance(self.policy, MeasuredPolicy):
-            overdue = since >= self.policy.ceiling(conditions.step_time)
-            return overdue or not (writer_busy or self._needs_quiet_steps(conditions))
-        return True
+        if overdue or not isinstance(policy, MeasuredPolicy):
+            return True
+        return not (writer_busy or self._needs_quiet(conditions))
 
     def wake_by(self, moment: float) -> None:
         """Have ``step`` return True from ``moment`` on, until the next ``due``."""
@@ -172,7 +193,7 @@ class Pacer:
         recent = self._quiet.longest_recent(), self._busy.longest_recent(), overlapped
         return max(*recent, *self._gaps)
 
-    def _needs_quiet_steps(self, conditions: Conditions) -> bool:
+    def _needs_quiet(self, conditions: Conditions) -> bool:
         """What a write costs shows only beside steps that no write overlaps."""
         if self._stall.value() is None:
             young = self._now() - self._started < _WARM_UP_SECONDS
@@ -182,3 +203,8 @@ class Pacer:
             and self._quiet.count - self._quiet_at_save < _PROBE_STEPS
             and conditions.write_time > 0.01 * conditions.step_time
         )
+
+
+def _ceiling_in_steps(policy: Policy) -> float:
+    bound = getattr(policy, "max_interval", None)
+    return bound if isinstance(bound, int) else math.inf

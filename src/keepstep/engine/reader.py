@@ -42,6 +42,9 @@ class Stored:
         self.where = storage.locate(folder)
         self.manifest = read_manifest(storage, folder)
 
+    def moved_to(self, folder: str) -> None:
+        self.folder, self.where = folder, self.storage.locate(folder)
+
     def check_files(self) -> None:
         """Check sizes and headers. It is cheap, and so comes before anything is changed."""
         for file in self.manifest.files:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from keepstep._log import notice, warn
 from keepstep.engine import catalog
 from keepstep.engine.reader import Stored
-from keepstep.errors import CorruptCheckpointError, KeepstepError, NoCheckpointError
+from keepstep.errors import CorruptCheckpointError, KeepstepError, NoCheckpointError, storage_errors
 from keepstep.format.manifest import MANIFEST
 from keepstep.format.sealed import is_sealed
 from keepstep.storage.base import Storage, read_whole
@@ -50,6 +50,7 @@ def check_resume(storage: Storage, resume: Resume) -> list[str]:
     if isinstance(resume, str):
         return present
     wanted = [folder for folder in present if catalog.position(folder)[0] == resume]
+    wanted = wanted or catalog.undone(storage, resume)
     if not wanted:
         steps = sorted({catalog.position(folder)[0] for folder in present})
         shown = ", ".join(map(str, steps[-20:])) or "none"
@@ -59,7 +60,9 @@ def check_resume(storage: Storage, resume: Resume) -> list[str]:
     return wanted
 
 
-def resume_run(storage: Storage, resume: Resume, restore: Callable[[Stored], T]) -> T | None:
+def resume_run(
+    storage: Storage, resume: Resume, restore: Callable[[Stored], None]
+) -> Stored | None:
     """Restore a run's checkpoint, then set aside all later ones. Needs the writer's lock.
 
     Nothing is moved until a restore has succeeded, so a run without a usable checkpoint fails
@@ -68,30 +71,54 @@ def resume_run(storage: Storage, resume: Resume, restore: Callable[[Stored], T])
     candidates = check_resume(storage, resume)
     if not candidates:
         return None
-    choice = _choose(storage, candidates, restore)
+
+    def restored(stored: Stored) -> Stored:
+        restore(stored)
+        return stored
+
+    choice = _choose(storage, candidates, restored)
     present = committed_folders(storage)
+    if choice.folder in present:
+        later = present[present.index(choice.folder) + 1 :]
+    else:
+        later = [folder for folder in present if catalog.position(folder)[0] > int(resume)]
     # Newest first: a crash half-way leaves a shorter line, not one with a hole.
-    for folder in reversed(present[present.index(choice.folder) + 1 :]):
+    for folder in reversed(later):
         if problem := choice.damaged.get(folder) or choice.diverged.get(folder):
             why = "damaged" if folder in choice.damaged else "diverged"
             moved = catalog.set_aside(storage, folder, why)
             warn(f"{problem}. That checkpoint is now in {moved}; using {choice.folder}")
         else:
-            notice(f"rolling back: {folder} is now {catalog.set_aside(storage, folder, 'undone')}")
+            moved = catalog.set_aside(storage, folder, catalog.UNDONE)
+            notice(f"rolling back: {folder} is now {moved}")
+    if choice.folder not in present:
+        returned = catalog.new_folder(storage, int(resume))
+        storage.rename(choice.folder, returned)
+        choice.result.moved_to(returned)
     return choice.result
+
+
+def withdraw(storage: Storage, folder: str) -> bool:
+    """Set a run's newest checkpoint aside, provided that there is one before it."""
+    present = committed_folders(storage)
+    if present[-1:] != [folder] or len(present) < 2:
+        return False
+    catalog.set_aside(storage, folder, catalog.UNDONE)
+    return True
 
 
 def read_newest(storage: Storage, use: Callable[[Stored], T]) -> T:
     """Apply ``use`` to a checkpoint, or to a run's newest good one. Safe beside a live writer."""
-    for attempts_left in reversed(range(catalog.RELISTINGS)):
-        before = catalog.folders(storage), sorted(storage.list(""))
-        try:
-            return _read_once(storage, use)
-        except (CorruptCheckpointError, NoCheckpointError):
-            if not attempts_left or before == (catalog.folders(storage), sorted(storage.list(""))):
-                raise
-        except _Overtaken:
-            continue
+    with storage_errors(f"could not read {storage.locate('')}"):
+        for attempts_left in reversed(range(catalog.RELISTINGS)):
+            before = set(storage.list(""))
+            try:
+                return _read_once(storage, use)
+            except (CorruptCheckpointError, NoCheckpointError):
+                if not attempts_left or before == set(storage.list("")):
+                    raise
+            except _Overtaken:
+                continue
     raise KeepstepError(f"{storage.locate('')} is replaced faster than it can be read")
 
 

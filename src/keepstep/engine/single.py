@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 
-from keepstep.engine import catalog, commit
+from keepstep.engine import catalog, commit, history
 from keepstep.engine.arena import Arena, CopyIn
 from keepstep.engine.reader import read_manifest
 from keepstep.engine.snapshot import Encoded, Snapshot
-from keepstep.errors import CorruptCheckpointError, KeepstepError, StorageError
+from keepstep.errors import CorruptCheckpointError, KeepstepError, storage_errors
 from keepstep.format.manifest import MANIFEST, Summary
 from keepstep.storage.local import LocalStorage
 from keepstep.storage.lock import FolderLock
@@ -16,11 +16,11 @@ from keepstep.storage.lock import FolderLock
 
 def write_single(storage: LocalStorage, encoded: Encoded, copy_in: CopyIn) -> None:
     """Write durably. A checkpoint that is there already stays whole until this one is."""
-    if catalog.folders(storage):
-        raise KeepstepError(f"{storage.root} is a run's directory: save to a folder of its own")
     images = Arena().fill(encoded.leaves, copy_in)
     snapshot = Snapshot.of(Summary(created=time.time()), encoded, images)
-    try:
+    with storage_errors(f"could not save to {storage.root}"):
+        if catalog.folders(storage) or history.numbers(storage):
+            raise KeepstepError(f"{storage.root} is a run's directory: save to a folder of its own")
         storage.make_folder("")
         lock = FolderLock(storage.root)
         try:
@@ -28,8 +28,6 @@ def write_single(storage: LocalStorage, encoded: Encoded, copy_in: CopyIn) -> No
             commit.write(storage, "", snapshot, _files_to_replace(storage))
         finally:
             lock.release()
-    except OSError as error:
-        raise StorageError.wrapping(error, f"could not save to {storage.root}: {error}") from error
 
 
 def _files_to_replace(storage: LocalStorage) -> list[str] | None:

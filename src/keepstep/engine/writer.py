@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from keepstep._log import WarnOnce, log, warn
 from keepstep.engine import catalog, commit
@@ -13,6 +14,8 @@ from keepstep.engine.clock import Clock
 from keepstep.engine.reader import read_manifest
 from keepstep.engine.snapshot import Snapshot
 from keepstep.errors import KeepstepError
+from keepstep.format.decode import leaf_names
+from keepstep.format.manifest import Manifest
 from keepstep.policy.retention import Retention
 from keepstep.storage.base import Storage
 
@@ -89,7 +92,7 @@ class Writer:
         began, failure = self._now(), None
         try:
             folder = catalog.new_folder(self._storage, snapshot.summary.step)
-            manifest = commit.write(self._storage, folder, snapshot)
+            manifest = commit.write(self._storage, folder, snapshot, amend=self._inherit_metrics)
             self._known[folder] = written = Checkpoint.of(manifest, self._storage.locate(folder))
             log.debug("keepstep: saved %s (%s)", written.path, written.reason)
             if manifest.not_finite and not self._diverged:
@@ -98,17 +101,35 @@ class Writer:
                     f"{written.step}. The checkpoint is marked, and the last healthy one is kept"
                 )
             self._diverged = written.diverged
-            self._prune()
+            self._prune(folder)
             self._check_space(written.size)
         except BaseException as error:
             failure = error
         self._outcome = Outcome(snapshot, self._now() - began, failure)
 
-    def _prune(self) -> None:
+    def _inherit_metrics(self, manifest: Manifest) -> Manifest:
+        """A checkpoint replaces an earlier one of its step, so with equal weights it is as good."""
+        summary = manifest.summary
+        same_step = catalog.at_step(self._storage, summary.step)
+        with suppress(KeepstepError):
+            for folder in same_step[-1:]:
+                earlier = read_manifest(self._storage, folder)
+                if earlier.summary.metrics and _weights(earlier) == _weights(manifest):
+                    metrics = {**earlier.summary.metrics, **summary.metrics}
+                    return replace(manifest, summary=replace(summary, metrics=metrics))
+        return manifest
+
+    def _prune(self, newest: str) -> None:
+        storage, step = self._storage, self._known[newest].step
         try:
             for checkpoint in self._retention.unwanted(self._refresh()):
-                commit.remove(self._storage, checkpoint.path.name)
-                del self._known[checkpoint.path.name]
+                if not storage.is_link(checkpoint.path.name):  # Its files are someone's archive.
+                    commit.remove(storage, checkpoint.path.name)
+                    del self._known[checkpoint.path.name]
+            # Once it is alone at its step, a checkpoint needs no suffix to its name.
+            plain = catalog.name(step)
+            if newest != plain and catalog.at_step(storage, step) == [newest]:
+                storage.rename(newest, plain)
         except OSError as error:
             self._warn_once(f"could not remove an old checkpoint: {error}")
 
@@ -139,3 +160,9 @@ class Writer:
                 f"{self._storage.locate('')} has {free:,} free. Old ones go only once it is whole"
             )
         self._short_of_space = short
+
+
+def _weights(manifest: Manifest) -> dict[str, object]:
+    trees = (entry.tree for entry in manifest.objects.values() if entry.kind != "generator")
+    names = (name for tree in trees for name in leaf_names(tree))
+    return {name: [chunk.hashes for chunk in manifest.tensor(name).chunks] for name in names}

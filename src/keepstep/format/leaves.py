@@ -9,7 +9,7 @@ from typing import Any
 
 from keepstep.errors import UnstorableError
 from keepstep.format.layout import Spec
-from keepstep.format.limits import MAX_TENSORS
+from keepstep.format.limits import MAX_DIMENSIONS, MAX_TENSORS
 
 Path = tuple[Any, ...]
 """The keys and indices that lead to a value. The first is the name of its object."""
@@ -65,6 +65,10 @@ class Leaves:
             name = f"{stem}/{key}"
         if len(self.by_name) + len(self.aliases) >= MAX_TENSORS:
             raise UnstorableError(f"the state has over {MAX_TENSORS:,} tensors, which is the limit")
+        if len(shape) > MAX_DIMENSIONS:
+            raise UnstorableError(
+                f"{name} has over {MAX_DIMENSIONS} dimensions, which is the limit"
+            )
         first = name if identity is None else self._by_identity.setdefault(identity, name)
         if first != name:
             self.aliases[name] = first

@@ -6,7 +6,7 @@ import math
 from dataclasses import KW_ONLY, dataclass, fields
 from datetime import timedelta
 
-from keepstep._arguments import Duration, is_bare_number, positive, seconds, whole, wrong
+from keepstep._arguments import Duration, is_bare_number, positive, seconds, usage, whole, wrong
 from keepstep.errors import ArgumentError
 from keepstep.policy import formulas
 from keepstep.policy.conditions import Conditions, Policy
@@ -53,6 +53,12 @@ class BoundedPolicy:
             return max(1, math.floor(min(steps * (1 + _ROUNDING), _NEVER)))
         return _NEVER if self.max_interval is None else int(self.max_interval)
 
+    def longest_seconds(self) -> float:
+        """The wall time that may pass between two saves, whatever the steps take."""
+        if isinstance(self.max_interval, str | timedelta):
+            return seconds("", self.max_interval)
+        return math.inf
+
     def _unbounded(self, conditions: Conditions) -> int:
         raise NotImplementedError
 
@@ -79,6 +85,7 @@ class BoundedPolicy:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+@usage('Every(steps=500) or Every("10m"); for epochs, call run.save() at the end of each')
 @dataclass(frozen=True, repr=False)
 class Every(BoundedPolicy):
     """Save at a fixed interval: ``Every(steps=500)`` or ``Every("10m")``."""
@@ -101,6 +108,11 @@ class Every(BoundedPolicy):
             raise wrong(self._name("duration"), accepted, self.duration, of_type=True)
         super().__post_init__()
 
+    def longest_seconds(self) -> float:
+        if self.duration is None or self.min_interval is not None:
+            return super().longest_seconds()
+        return min(seconds("", self.duration), super().longest_seconds())
+
     def _unbounded(self, conditions: Conditions) -> int:
         if self.steps is not None:
             return int(self.steps)
@@ -119,6 +131,7 @@ class MeasuredPolicy(BoundedPolicy):
         raise NotImplementedError
 
 
+@usage("Overhead(percent=3)")
 @dataclass(frozen=True, repr=False)
 class Overhead(MeasuredPolicy):
     """Save as often as ``percent`` of wall time pays for. 3 means 3%; 0.03 means 0.03%."""
@@ -133,6 +146,7 @@ class Overhead(MeasuredPolicy):
         return _budget_steps(conditions, self.percent)
 
 
+@usage('Optimal(mtbf="6h"), or Optimal(failure_rate=5e-6) in failures per step')
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Optimal(MeasuredPolicy):
     """Save at the interval that wastes least for a known rate of failure.
@@ -169,6 +183,7 @@ class Optimal(MeasuredPolicy):
         return _round(period(conditions.save_cost, self._mtbf(conditions)) / conditions.step_time)
 
 
+@usage('Adaptive(overhead=3, prior_mtbf="1h")')
 @dataclass(frozen=True, repr=False)
 class Adaptive(MeasuredPolicy):
     """Stay within ``overhead`` percent of wall time until a failure, then use the learned rate.

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from keepstep._arguments import whole, wrong
+from keepstep._arguments import usage, whole, wrong
 from keepstep.errors import ArgumentError
 
 
@@ -61,9 +61,11 @@ class Best:
     def _select(self, candidates: Sequence[C]) -> Sequence[C]:
         sign = 1 if self.mode == "min" else -1
         scored = [c for c in candidates if not math.isnan(c.metrics.get(self.metric, math.nan))]
-        return sorted(scored, key=lambda c: (c.diverged, sign * c.metrics[self.metric]))[: self.n]
+        distinct = {(c.step, c.metrics[self.metric]): c for c in scored}.values()
+        return sorted(distinct, key=lambda c: (c.diverged, sign * c.metrics[self.metric]))[: self.n]
 
 
+@usage("Milestones(steps=10_000) or Milestones(epochs=50)")
 @dataclass(frozen=True, kw_only=True)
 class Milestones:
     """Save, and keep for good, every ``steps``-th step or the end of every ``epochs``-th epoch."""
@@ -115,12 +117,12 @@ class Retention:
         """Those of ``candidates`` (oldest first) that may go.
 
         The newest, and the newest that has not diverged, always stay. Of several at one step,
-        the rules see only the latest.
+        only the latest counts, unless an earlier one has a better metric.
         """
         latest = list({c.step: c for c in candidates}.values())
         healthy = [c for c in candidates if not c.diverged]
         kept = [*candidates[-1:], *healthy[-1:]]
         for rule in self._rules:
-            kept += rule._select(latest)
+            kept += rule._select(candidates if isinstance(rule, Best) else latest)
         wanted = {id(c) for c in kept}
         return [c for c in candidates if id(c) not in wanted]

@@ -25,6 +25,9 @@ class Storage(Protocol):
     def list(self, folder: str) -> list[str]:
         """The names directly in ``folder``; none if there is no such folder."""
 
+    def is_link(self, name: str) -> bool:
+        """Whether ``name`` only points at something that lies elsewhere."""
+
     def size(self, name: str) -> int: ...
 
     def open(self, name: str) -> AbstractContextManager[RangeReader]: ...

@@ -40,6 +40,9 @@ class LocalStorage:
         except _ABSENT:
             return []
 
+    def is_link(self, name: str) -> bool:
+        return paths.islink(self.locate(name))
+
     def size(self, name: str) -> int:
         where = self.locate(name)
         with suppress(NotADirectoryError):

@@ -39,7 +39,12 @@ class Plan:
 
 
 def plan(
-    stored: Stored, name: str, entry: ObjectEntry, live: Any, parameters: Mapping[str, Any]
+    stored: Stored,
+    name: str,
+    entry: ObjectEntry,
+    live: Any,
+    parameters: Mapping[str, Any],
+    may_grow: bool,
 ) -> Plan:
     kind = kind_of(live)
     typed = kind in ("optimizer", "generator") or isinstance(live, LRScheduler)
@@ -48,7 +53,7 @@ def plan(
     if kind == "module":
         return _module(stored, name, entry.tree, live)
     if kind == "optimizer":
-        return _optimizer(stored, name, entry.tree, live, parameters)
+        return _optimizer(stored, name, entry.tree, live, parameters, may_grow)
     if kind == "tensor":
         return _tensor(stored, name, entry.tree, live)
     if kind == "generator" and entry.kind == kind:
@@ -110,7 +115,12 @@ def _torn_ties(
 
 
 def _optimizer(
-    stored: Stored, name: str, tree: Node, optimizer: Any, parameters: Mapping[str, Any]
+    stored: Stored,
+    name: str,
+    tree: Node,
+    optimizer: Any,
+    parameters: Mapping[str, Any],
+    may_grow: bool,
 ) -> Plan:
     saved = members(tree) or {}
     if "param_groups" not in saved:
@@ -120,10 +130,10 @@ def _optimizer(
         forms = read_value(stored, saved[optimizers.FORMS])
     else:
         forms = dict.fromkeys(chain.from_iterable(groups))
-    order, differences = optimizers.match(name, optimizer, groups, forms, parameters)
+    order, differences = optimizers.match(name, optimizer, groups, forms, parameters, may_grow)
     if differences:
         return Plan(None, None, differences)
-    return Plan(tree, lambda state: optimizers.load(optimizer, state, order))
+    return Plan(tree, lambda state: optimizers.load(optimizer, state, order, parameters))
 
 
 def _tensor(stored: Stored, name: str, tree: Node, live: Any) -> Plan:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from keepstep._log import WarnOnce
 from keepstep.engine.launch import Launch, Where
 from keepstep.errors import KeepstepError
 from keepstep.torch.loaders.feeds import Feeds
@@ -19,16 +20,23 @@ class Loop:
     """A ``break`` looks the same as an exception from here, so neither is a boundary."""
 
     def __init__(
-        self, launch: Launch, rng: Generators, feeds: Feeds, replay: Replay | None
+        self,
+        launch: Launch,
+        rng: Generators,
+        feeds: Feeds,
+        mark: Callable[[], dict[str, Any]],
+        replay: Replay | None,
     ) -> None:
         self._launch = launch
         self._rng = rng
         self._feeds = feeds
+        self._mark = mark
         self._replay = replay
+        self._warn_once = WarnOnce()
         at = replay.target if replay else None
         self.step, self.epoch, self.batch = (at.step, at.epoch, at.batch) if at else (0, 0, 0)
         self._epoch_began, self._bare = (at.epoch_began, at.bare) if at else (0, False)
-        self._top = at.top.copy(done=0) if at else Scope(rng.get())
+        self._top = at.top.copy(done=0) if at else Scope(rng.get(), {"groups": mark()["groups"]})
         self._inner: Scope | None = None
         self._kind = "tick"
         self._open_epochs: object = None
@@ -55,18 +63,36 @@ class Loop:
         """Whether the script is past its set-up."""
         return self._kind != "tick" or self.step > self._first_step
 
+    @property
+    def shown_step(self) -> int:
+        return self._replay.step if self._replay and self.replaying else self.step
+
+    @property
+    def step_in_hand(self) -> int:
+        """The number of the step that work done now belongs to. A tail's goes to the last one."""
+        stepping = self._open_steps is not None or self._kind == "tick"
+        return self.step - (not stepping and not (self._bare and self._kind == "epochs"))
+
+    @property
+    def lacks_a_step(self) -> bool:
+        """Whether a resume has led past a loop of steps, and no step has been taken since."""
+        if self._replay is None or self.step > self._first_step or self._open_steps is not None:
+            return False
+        return self._replay.arrived and self._replay.target.loop in ("batches", "steps")
+
     def where(self) -> Where:
         return self.step, self.epoch, self.step > self._epoch_began
 
     def epochs(self, count: int) -> Iterator[int]:
         self._break_epochs()
+        self._check_count("epochs", count, self.epoch)
         if not self._enter("epochs", self.epoch < count):
             return
         token = self._open_epochs = object()
         self._launch.between_steps()
         while self.epoch < count:
             resumed = self._replay.enter_epoch() if self._replay and self.replaying else None
-            self._inner = resumed or Scope(self._rng.get())
+            self._inner = resumed or Scope(self._rng.get(), self._mark())
             self._last_pass_broken = False
             try:
                 yield self.epoch
@@ -82,24 +108,25 @@ class Loop:
 
     def steps(self, count: int) -> Iterator[int]:
         self._break_steps()
+        self._check_count("steps", count, self.step)
         if self._enter("steps", self.step < count):
             self._begin()
-            yield from self._count(range(self.step, count))
+            yield from self._count(range(self.step, count), lambda: self.step >= count)
 
     def batches(self, loader: Iterable[Any], accumulate: int, seed: int | None) -> Iterator[Any]:
         self._break_steps()
         if not self._enter("batches", has_work=True):
             return
         self._begin()
-        at = self._arrived
+        at, slot = self._arrived, self._inner.done if self._inner else 0
         if at is None or at.place is None:
-            source = self._feeds.open(loader, accumulate, seed, self.step)
+            source = self._feeds.open(loader, accumulate, seed, self.step, slot)
         else:
-            source = self._feeds.resume(loader, accumulate, seed, at.place)
+            source = self._feeds.resume(loader, accumulate, seed, at.place, slot)
             self._rng.set(at.rng)
             self._launch.between_steps()
         items = source if accumulate == 1 else iter(lambda: list(islice(source, accumulate)), [])
-        yield from self._count(items)
+        yield from self._count(items, self._feeds.gave_last_batch)
 
     def tick(self) -> None:
         if self._open_steps is not None:
@@ -134,11 +161,22 @@ class Loop:
             position = replace(position, place=self._feeds.place())
         if unbroken is not None and unbroken.loop == "batches":
             unbroken = replace(unbroken, place=self._feeds.place(left=True))
-        return {"position": position.export(), "unbroken": unbroken and unbroken.export()}
+        return {
+            "position": position.export(),
+            "unbroken": unbroken and unbroken.export(),
+            "loaders": self._feeds.export(in_own_loop=self._kind in ("steps", "tick")),
+        }
 
     @property
     def ended_by_break(self) -> bool:
         return self._unbroken is not None
+
+    def _check_count(self, unit: str, count: int, done: int) -> None:
+        if 0 < count <= done and not (self.replaying and self._launch.resumed):
+            self._warn_once(
+                f"run.{unit}({count}) has nothing to do: it counts {unit} in the whole run, "
+                "those of earlier loops and of init_from included"
+            )
 
     def _enter(self, kind: str, has_work: bool) -> bool:
         scope = self._inner or self._top
@@ -160,7 +198,7 @@ class Loop:
             self.batch = 0
             self._launch.boundary(self.where())
 
-    def _count(self, items: Iterable[Any]) -> Iterator[Any]:
+    def _count(self, items: Iterable[Any], was_last: Callable[[], bool]) -> Iterator[Any]:
         token = self._open_steps = object()
         launch = self._launch
         try:
@@ -171,7 +209,8 @@ class Loop:
                 self.step += 1
                 self.batch += 1
                 if launch.step(self.step):
-                    launch.boundary(self.where())
+                    # After the last step a resume would run the tail without the steps' variables.
+                    launch.boundary(self.where(), poor=was_last())
         except BaseException as error:
             if self._open_steps is token:
                 self._break_steps(counts=isinstance(error, GeneratorExit))
@@ -230,7 +269,7 @@ class Loop:
         self.batch, self._epoch_began = 0, self.step
 
     def _end_loop(self, kind: str, broken: bool) -> None:
-        (self._inner or self._top).end_loop(End(kind, broken, self._rng.get()))
+        (self._inner or self._top).end_loop(End(kind, broken, self._rng.get(), self.step))
         self._kind = kind
 
     def _position(self) -> Position:

@@ -60,18 +60,23 @@ def match(
     groups: list[list[str]],
     forms: Mapping[str, Any],
     parameters: Mapping[str, torch.Tensor],
+    may_grow: bool = False,
 ) -> tuple[list[list[str]], list[Difference]]:
     """For each live parameter, the name that its state was saved under; and what does not fit.
 
-    Parameters that no module in the state gives a name are matched by position.
+    Parameters that no module in the state gives a name are matched by position. If the optimizer
+    ``may_grow``, saved groups beyond its own fit, provided that their parameters have names.
     """
-    if len(groups) != len(optimizer.param_groups):
+    live_groups = [group["params"] for group in optimizer.param_groups]
+    added = groups[len(live_groups) :]
+    if may_grow and all(name in parameters for names in added for name in names):
+        live_groups += [[parameters[name] for name in names] for names in added]
+    if len(groups) != len(live_groups):
         counts = f"{len(groups)} parameter groups in the checkpoint, {len(optimizer.param_groups)}"
         return [], [Difference(owner, f"{counts} here")]
     live_names = {id(parameter): name for name, parameter in reversed(list(parameters.items()))}
     order, found = [], []
-    for number, (saved, group) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
-        live = group["params"]
+    for number, (saved, live) in enumerate(zip(groups, live_groups, strict=True)):
         known = {id(parameters[name]): name for name in saved if name in parameters}
         unknown = [name for name in saved if name not in parameters]
         unnamed = [p for p in live if id(p) not in known]
@@ -87,7 +92,16 @@ def match(
     return order, found
 
 
-def load(optimizer: Optimizer, saved: dict[str, Any], order: list[list[str]]) -> None:
+def load(
+    optimizer: Optimizer,
+    saved: dict[str, Any],
+    order: list[list[str]],
+    parameters: Mapping[str, torch.Tensor],
+) -> None:
+    for names in order[len(optimizer.param_groups) :]:
+        named = "param_names" in optimizer.param_groups[0]
+        added = [(name, parameters[name]) if named else parameters[name] for name in names]
+        optimizer.add_param_group({"params": added})
     saved = {key: value for key, value in saved.items() if key != FORMS}
     groups = zip(saved["param_groups"], order, strict=True)
     # torch pairs "params" with the live parameters by position, and keeps the live "param_names".
@@ -99,10 +113,10 @@ def load(optimizer: Optimizer, saved: dict[str, Any], order: list[list[str]]) ->
     optimizer.load_state_dict(saved)
     # Scripts and schedulers hold on to the groups, and captured graphs to a tensor learning rate.
     for old, new in zip(before, optimizer.param_groups, strict=True):
-        parameters = new.pop("params")
+        members = new.pop("params")
         del old["params"]
         refill(old, new)
-        old["params"] = parameters
+        old["params"] = members
     optimizer.param_groups = before
     for names, group in zip(order, optimizer.param_groups, strict=True):
         for name, parameter in zip(names, group["params"], strict=True):

@@ -16,6 +16,7 @@ class End(NamedTuple):
     kind: str
     broken: bool
     rng: States
+    step: int
 
 
 @dataclass
@@ -24,18 +25,21 @@ class Scope:
 
     start: States
     """The generators as they were at its start."""
+    marked: dict[str, Any]
+    """The small state as it was then."""
     done: int = 0
     ends: dict[int, End] = field(default_factory=dict)
 
     def end_loop(self, end: End) -> None:
         # A script can hold any number of loops: keep the first few, and the latest.
-        if self.done > _ENDS_KEPT:
-            self.ends.pop(self.done - 1, None)
+        last = self.ends.pop(self.done - 1, None) if self.done > _ENDS_KEPT else None
+        if last and last.broken and last.kind != "batches":  # Nothing else tells that it has ended.
+            self.ends[self.done - 1] = last._replace(rng={})
         self.ends[self.done] = end
         self.done += 1
 
     def copy(self, done: int | None = None) -> Scope:
-        return Scope(self.start, self.done if done is None else done, dict(self.ends))
+        return Scope(self.start, self.marked, self.done if done is None else done, dict(self.ends))
 
     def export(self) -> dict[str, Any]:
         return {**vars(self), "ends": {at: tuple(end) for at, end in self.ends.items()}}
@@ -43,7 +47,7 @@ class Scope:
     @classmethod
     def parse(cls, saved: dict[str, Any]) -> Scope:
         ends = {at: End(*end) for at, end in saved["ends"].items()}
-        return cls(dict(saved["start"]), int(saved["done"]), ends)
+        return cls(dict(saved["start"]), dict(saved["marked"]), int(saved["done"]), ends)
 
 
 @dataclass(frozen=True)
@@ -68,5 +72,20 @@ class Position:
 
     @classmethod
     def parse(cls, saved: dict[str, Any]) -> Position:
-        inner = saved["inner"] and Scope.parse(saved["inner"])
-        return cls(**{**saved, "top": Scope.parse(saved["top"]), "inner": inner})
+        counts = {name: saved[name] for name in ("step", "epoch", "batch", "epoch_began")}
+        if not all(type(count) is int and 0 <= count < 2**63 for count in counts.values()):
+            raise ValueError(f"{counts} are not all counts")
+        return cls(
+            loop=str(saved["loop"]),
+            bare=bool(saved["bare"]),
+            top=Scope.parse(saved["top"]),
+            inner=None if saved["inner"] is None else Scope.parse(saved["inner"]),
+            rng=dict(saved["rng"]),
+            place=saved["place"],
+            **counts,
+        )
+
+    def generator_states(self) -> list[States]:
+        scopes = [self.top, self.inner] if self.inner else [self.top]
+        ends = (end.rng for scope in scopes for end in scope.ends.values())
+        return [self.rng, *(scope.start for scope in scopes), *ends]

@@ -7,15 +7,24 @@ that code changed is put back, and the replay is over.
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from keepstep.torch.position import Position, Scope
 from keepstep.torch.rng import Generators
 
 
 class Restorer(Protocol):
-    def put_back(self, *, only_vars: bool = False) -> None:
+    def put_back(self) -> None:
         """Undo what the script has done to the state since it was restored."""
+
+    def put_back_groups(self) -> None:
+        """Undo only what ``rewind`` took from the optimizers."""
+
+    def put_back_vars(self) -> None: ...
+
+    def rewind(self, marked: Mapping[str, Any]) -> None:
+        """Set the small state to what it was at the start of a scope."""
 
     def inexact(self, reason: str) -> None: ...
 
@@ -26,13 +35,18 @@ class Replay:
         self.over = False
         self.arrived = False
         """Whether it ended at the very loop that the checkpoint was taken in."""
+        self.step = target.step
+        """The step count to show the script. In an epoch's head, that of the first time."""
         self._rng = rng
         self._restorer = restorer
         self._skipped = False
+        self._in_epoch = False
         self._past_last_loop = False
         rng.set(target.top.start)
         if target.inner is None:
             self._reach_ticks(0, target.top)
+        if not self.over and (target.inner or target.loop != "end" or target.top.done):
+            restorer.rewind(target.top.marked)
 
     def enter_loop(self, kind: str, ordinal: int, in_epoch: bool, has_work: bool) -> bool:
         """Whether the ``ordinal``-th loop of its scope runs. If not, it had ended before."""
@@ -53,7 +67,8 @@ class Replay:
         elif self._past_last_loop:
             self.over = True  # The script has gained a loop at its end.
         elif kind == "epochs" and target.inner:
-            self._restorer.put_back(only_vars=True)
+            self._restorer.put_back_groups()
+            self._restorer.put_back_vars()
         else:
             self._arrive(kind, under_way)
         return not ended
@@ -63,12 +78,16 @@ class Replay:
         if self.target.inner is None:
             return None
         self._rng.set(self.target.inner.start)
+        self._restorer.rewind(self.target.inner.marked)
+        self.step, self._in_epoch = self.target.epoch_began, True
         self._reach_ticks(0, self.target.inner)
         return self.target.inner.copy(done=0)
 
     def give_up(self) -> None:
         """The script has gone on training without passing the checkpoint's place."""
         self.over = True
+        if self._in_epoch:
+            self._restorer.put_back()
         if not self._past_last_loop:
             self._report_other_loops()
 
@@ -79,9 +98,10 @@ class Replay:
         if target.inner is None and target.loop != "end":
             kinds.add(target.loop)
         # A while loop around run.batches() may find nothing to do without calling it at all.
-        if not self._skipped and kinds != {"batches"}:
+        if not (self._skipped or self._in_epoch) and kinds != {"batches"}:
+            self._restorer.put_back_groups()
             return False
-        if target.loop == "batches" and target.inner is None:
+        if self._in_epoch or (target.loop == "batches" and target.inner is None):
             self._report_other_loops()
         self._restorer.put_back()
         self._rng.set(target.rng)
@@ -94,6 +114,7 @@ class Replay:
             self._past_last_loop = True
         if ordinal < scope.done and ordinal in scope.ends:
             self._rng.set(scope.ends[ordinal].rng)
+            self.step = scope.ends[ordinal].step if self._in_epoch else self.step
         if under_way == "tick":
             self._reach_ticks(ordinal + 1, scope)
 

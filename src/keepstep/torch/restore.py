@@ -28,6 +28,7 @@ def restore(
     *,
     entries: Mapping[str, ObjectEntry] | None = None,
     only: Collection[str] | None = None,
+    growing: Collection[str] = (),
     strict: bool = True,
     verify_first: bool = False,
     known: Sequence[Difference] = (),
@@ -36,11 +37,12 @@ def restore(
     """Load ``state``, or just the objects in ``only``. Returns what was skipped.
 
     Tensors are read straight into live memory, so damage shows after some are overwritten.
-    ``verify_first`` prevents that, for a second pass over the bytes.
+    ``verify_first`` prevents that, for a second pass over the bytes. The optimizers in ``growing``
+    are given the parameter groups that the script had added to them.
     """
     entries = stored.manifest.objects if entries is None else entries
     stored.check_files()
-    plans = make_plans(stored, state, entries, only)
+    plans = make_plans(stored, state, entries, only, growing)
     found = [*known, *(d for plan in plans.values() for d in plan.differences)]
     for plan in plans.values():
         if plan.trial is not None and not (strict and found) and (refusals := plan.trial()):
@@ -73,6 +75,7 @@ def make_plans(
     state: State,
     entries: Mapping[str, ObjectEntry],
     only: Collection[str] | None = None,
+    growing: Collection[str] = (),
 ) -> dict[str, fitting.Plan]:
     parameters = optimizers.parameters_by_name(state)
     plans = {}
@@ -82,7 +85,8 @@ def make_plans(
             plans[name] = fitting.Plan(None, None, [Difference(name, cause)])
             continue
         try:
-            plans[name] = fitting.plan(stored, name, entries[name], state[name], parameters)
+            entry, live = entries[name], state[name]
+            plans[name] = fitting.plan(stored, name, entry, live, parameters, name in growing)
         except MALFORMED as error:
             if isinstance(error, KeepstepError):
                 raise

@@ -13,16 +13,18 @@ from keepstep.errors import CorruptCheckpointError
 from keepstep.format.compare import Difference
 from keepstep.format.config import config_changes
 from keepstep.format.decode import MALFORMED
-from keepstep.format.manifest import Summary
+from keepstep.torch import marks
+from keepstep.torch.gradients import restore_gradients
 from keepstep.torch.position import Position
 from keepstep.torch.refill import refill
 from keepstep.torch.restore import changed, restore
+from keepstep.torch.rng import Generators
 from keepstep.torch.state import State, addresses_in, content_hash
 from keepstep.torch.switches import Switches
 from keepstep.torch.tensors import read_value
-from keepstep.torch.watch import restore_gradients
 
 _WAY_ON = "To go on with other objects in state, give a new directory and this one as init_from="
+
 
 
 def environment() -> dict[str, Any]:
@@ -46,9 +48,10 @@ class Resumer:
         self._state = state
         self._vars = variables
         self._config = config
+        self._groups: dict[str, int] = {}
         self._warn_once = WarnOnce()
 
-    def restore(self, stored: Stored, *, adopting: bool = False) -> Summary:
+    def restore(self, stored: Stored, *, adopting: bool = False) -> None:
         """When ``adopting`` another run's checkpoint, only the objects in both are loaded."""
         manifest, state = stored.manifest, self._state
         changes = config_changes(manifest.summary.config, self._config)
@@ -56,15 +59,17 @@ class Resumer:
         saved = self._read_own_part(stored)
         shared = [name for name in state if name in manifest.objects]
         dropped = [name for name in manifest.objects if name not in state]
+        at_start = saved["position"]["top"]["marked"].get("groups", {}) if saved else {}
+        growing = [name for name, n in marks.group_counts(state).items() if at_start.get(name) == n]
         if adopting and shared:
-            restore(stored, state, only=shared, hints=changes)
+            restore(stored, state, only=shared, growing=growing, hints=changes)
             if fresh := [name for name in state if name not in shared]:
                 self.inexact(f"{stored.where} does not hold {', '.join(fresh)}")
         else:
             known = [Difference(name, "in the checkpoint, but not in state") for name in dropped]
             hints = [_WAY_ON] if shared and (dropped or len(shared) < len(state)) else []
-            restore(stored, state, known=known, hints=[*changes, *hints])
-        self.stored, self.saved = stored, saved
+            restore(stored, state, growing=growing, known=known, hints=[*changes, *hints])
+        self.stored, self.saved, self._groups = stored, saved, marks.group_counts(state)
         if changes:
             warn(
                 f"{'; '.join(changes)}. What the checkpoint holds, learning rates included, "
@@ -75,7 +80,6 @@ class Resumer:
             for what, now in environment().items():
                 if (then := saved["environment"].get(what, now)) != now:
                     self.inexact(f"{what} was {then} and is now {now}")
-        return manifest.summary
 
     def position(self, after_break: bool) -> Position | None:
         """With ``after_break``, a loop that was left by ``break`` is taken up again."""
@@ -88,25 +92,40 @@ class Resumer:
         same_vars = content_hash(self._vars) == content_hash(self._saved_vars(self.stored))
         return same_vars and not changed(self.stored, self._state)
 
-    def put_back(self, *, only_vars: bool = False) -> None:
-        stored = self.stored
-        assert stored is not None
-        if not only_vars and (names := changed(stored, self._state)):
-            restore(stored, self._state, only=names)
-        self._put_back_own_part(stored, only_vars)
+    def mark(self) -> dict[str, Any]:
+        return marks.mark(self._state, self._vars)
 
-    def inexact(self, reason: str) -> None:
-        self._warn_once(f"this resume is not exact: {reason}")
+    def rewind(self, marked: Mapping[str, Any]) -> None:
+        marks.rewind(self._state, self._vars, marked, self.saved["var_names"])
 
-    def _put_back_own_part(self, stored: Stored, only_vars: bool = False) -> None:
-        saved = self._saved_vars(stored)
+    def put_back(self) -> None:
+        assert self.stored is not None
+        self._restore_again(changed(self.stored, self._state))
+        self._put_back_own_part(self.stored)
+
+    def put_back_groups(self) -> None:
+        counts = marks.group_counts(self._state)
+        self._restore_again([name for name in counts if counts[name] < self._groups[name]])
+
+    def put_back_vars(self) -> None:
+        assert self.stored is not None
+        saved = self._saved_vars(self.stored)
         # A name that the checkpoint's script never had belongs to a newer script, and stays.
         known = {*saved, *self.saved["var_names"]}
         saved.update((name, value) for name, value in self._vars.items() if name not in known)
         refill(self._vars, saved, addresses_in(self._state) if self._vars else ())
-        if not only_vars:
-            self.switches.restore(self.saved["switches"])
-            restore_gradients(self._state, self._read(stored, "gradients"))
+
+    def inexact(self, reason: str) -> None:
+        self._warn_once(f"this resume is not exact: {reason}")
+
+    def _restore_again(self, names: list[str]) -> None:
+        if names and self.stored is not None:
+            restore(self.stored, self._state, only=names, growing=names)
+
+    def _put_back_own_part(self, stored: Stored) -> None:
+        self.put_back_vars()
+        self.switches.restore(self.saved["switches"])
+        restore_gradients(self._state, self._read(stored, "gradients"))
 
     def _saved_vars(self, stored: Stored) -> dict[Any, Any]:
         return dict(self._read(stored, "vars"))
@@ -120,9 +139,33 @@ class Resumer:
             return {}
         try:
             saved = dict(read_value(stored, stored.manifest.ranks[0]))
-            Position.parse(saved["position"])
+            _check_own_part(saved)
             del saved["vars"], saved["gradients"]  # Read only so that damage shows now.
-        except MALFORMED as error:
+        except (*MALFORMED, RuntimeError) as error:
             message = f"{stored.where} holds a position that is not valid ({error!r})"
             raise CorruptCheckpointError(message) from error
         return saved
+
+
+def _check_own_part(saved: Mapping[str, Any]) -> None:
+    """Raises whatever a wrong part would raise later."""
+    _expect(dict, saved["vars"], saved["switches"], saved["environment"])
+    _expect(set, saved["var_names"])
+    Position.parse(saved["position"])
+    generators = Generators()
+    with generators.preserved():
+        for position in filter(None, (saved["unbroken"], saved["position"])):
+            _expect(int, *position["top"]["marked"]["groups"].values())
+            for states in Position.parse(position).generator_states():
+                generators.set(states)
+    for gradients in saved["gradients"].values():
+        _expect(int, *gradients["spent"])
+        _expect(torch.Tensor, *gradients["pending"].values())
+    _expect(dict, saved["loaders"]["observed"]["persistent"])
+    _expect(list, saved["loaders"]["carried"])
+
+
+def _expect(kind: type, *values: object) -> None:
+    for value in values:
+        if not isinstance(value, kind):
+            raise TypeError(f"a {type(value).__name__} stands where a {kind.__name__} belongs")

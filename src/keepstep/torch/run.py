@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 
 from keepstep._arguments import whole, wrong
-from keepstep._log import notice
+from keepstep._log import notice, warn
 from keepstep.cluster.deadline import Deadline
 from keepstep.engine.clock import Clock
 from keepstep.engine.launch import Launch
@@ -25,6 +25,7 @@ from keepstep.policy.conditions import Policy
 from keepstep.policy.intervals import Adaptive
 from keepstep.policy.retention import Last, Rule
 from keepstep.storage.local import LocalStorage
+from keepstep.torch.drift import StateDrift
 from keepstep.torch.loaders.feed import Context
 from keepstep.torch.loaders.feeds import Feeds, check_loader
 from keepstep.torch.loaders.progress import Progress
@@ -80,7 +81,7 @@ class Run:
         max_failed_saves: int = 5,
     ) -> None:
         self._storage = LocalStorage(directory)
-        self._state = check_restorable(state, "state")
+        self._given, self._state = state, check_restorable(state, "state")
         self._init_from = None if init_from is None else LocalStorage(init_from, "init_from")
         if mirror is not None:
             raise wrong("mirror", "None, as this release has no second storage tier", mirror)
@@ -101,7 +102,9 @@ class Run:
     @property
     def step(self) -> int:
         """Steps completed."""
-        return 0 if self._stage == "new" else self._loop.step
+        if self._stage == "new":
+            return 0
+        return self._loop.shown_step if self._stage == "open" else self._loop.step
 
     @property
     def epoch(self) -> int:
@@ -185,7 +188,7 @@ class Run:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if distributed and (ranks := torch.distributed.get_world_size()) > 1:
             raise KeepstepError(f"this release runs in one process, and this job has {ranks}")
-        self._add_own_part(peek(self._state), {})  # What cannot be stored is refused now.
+        self._drift = StateDrift(self._given, peek(self._state))  # This refuses the unstorable.
         self._resumer = resumer = Resumer(self._state, self._vars, self._settings.config)
         with ExitStack() as closing:
             self._launch = Launch(
@@ -196,7 +199,7 @@ class Run:
                 read_newest(self._init_from, lambda stored: resumer.restore(stored, adopting=True))
             self._start_loop()
             closing.enter_context(self._feeds.watching(self._loop))
-            self._watch = OptimizerWatch(self._state, lambda: self._loop.step)
+            self._watch = OptimizerWatch(self._state, lambda: self._loop.step_in_hand)
             closing.callback(self._watch.close)
             closing.push(self._finish)
             self._closing = closing.pop_all()
@@ -228,7 +231,7 @@ class Run:
         context = Context(rng.others, resumer.inexact, self._progress)
         self._feeds = Feeds(context, resumer.saved.get("loaders"))
         replay = Replay(position, rng, resumer) if position else None
-        self._loop = Loop(launch, rng, self._feeds, replay)
+        self._loop = Loop(launch, rng, self._feeds, resumer.mark, replay)
         if resumer.stored is None:
             return
         if position is None and launch.resumed is None:
@@ -242,20 +245,40 @@ class Run:
             where = " (where the run had finished)"
         elif self._loop.epoch:
             where = f" (before epoch {self._loop.epoch})"
+        if relaunched and resumer.saved.get("unbroken"):
+            where += ", going on after the break that ended the last launch,"
         notice(f"resumed at step {self._loop.step}{where} from {resumer.stored.where}")
 
     def _progress(self, total: int) -> Progress:
-        return Progress(total, self._clock.now, lambda: self._launch.stop_if_asked(self.step))
+        return Progress(total, self._clock.now, lambda: self._launch.stop_if_asked(self._loop.step))
 
     def _finish(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
+            self._explain(error)
             self._loop.abandon()
             return
         as_restored = self._loop.leave()
+        if self._watch.has_stepped and not self._loop.step:
+            warn(
+                "an optimizer has stepped, but no step was marked, so only the end is saved. "
+                "Loop over run.epochs(), run.batches() or run.steps(), or call run.tick()"
+            )
         if self._loop.replaying and not as_restored:
             as_restored = self._resumer.is_unchanged()
         saved_here = as_restored and self._launch.resumed is not None
         self._launch.finish(self._loop.where(), save=self._launch.requested or not saved_here)
+
+    def _explain(self, error: BaseException) -> None:
+        """Code after a loop may read what only a step sets, such as the last loss."""
+        if not isinstance(error, NameError | ZeroDivisionError):
+            return
+        if self._loop.lacks_a_step or self._loop.replaying:
+            withdrawn = self._loop.lacks_a_step and self._launch.withdraw_resumed()
+            warn(
+                "this error came after a loop that had no step left on resuming. If the code there "
+                "needs a variable that the steps set, keep that in run.vars"
+                + (". The next launch takes the checkpoint before this one" if withdrawn else "")
+            )
 
     def _close_launch(self, kind: object, error: BaseException | None, traceback: object) -> None:
         loop = getattr(self, "_loop", None)
@@ -267,16 +290,15 @@ class Run:
         if self._loop.replaying:  # No step was taken, so the position is still the restored one.
             own = {name: self._resumer.saved[name] for name in ("position", "unbroken", "loaders")}
         else:
-            own = {**self._loop.export(), "loaders": self._feeds.export()}
+            own = self._loop.export()
         own |= {
             "switches": self._resumer.switches.export(),
-            "gradients": self._watch.pending_gradients(),
+            "gradients": self._watch.gradients.export(self._loop.step),
             "var_names": self._var_names,
             "environment": environment(),
         }
-        return self._add_own_part(encode(self._state), own)
-
-    def _add_own_part(self, encoded: Encoded, own: Mapping[str, Any]) -> Encoded:
+        encoded = encode(self._state)
+        self._drift.check(encoded)
         encoder = TorchEncoder(encoded.leaves, encoded.leaves.new_file(_OWN_FILE), shared=True)
         tree = {name: encoder.encode(part, (name,)) for name, part in own.items()}
         return replace(encoded, ranks=({**tree, "vars": encoder.encode(self._vars, (VARS,))},))

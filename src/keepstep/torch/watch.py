@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +14,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from keepstep._log import WarnOnce
-from keepstep.torch.state import State, addresses_in, kind_of
+from keepstep.torch.gradients import Gradients, held_by, parameters_of
+from keepstep.torch.state import State, addresses_in
 from keepstep.torch.tensors import is_dense
 
 _CONSEQUENCE = "After a resume it starts afresh, and training goes on worse"
@@ -22,14 +23,13 @@ _CONSEQUENCE = "After a resume it starts afresh, and training goes on worse"
 
 class OptimizerWatch:
     def __init__(self, state: State, current_step: Callable[[], int]) -> None:
+        self.gradients = Gradients(state)
+        self.has_stepped = False
         self._state = state
         self._current_step = current_step
         self._thread = threading.get_ident()
-        self._last_stepped: dict[int, int] = {}
         self._checked: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._warn_once = WarnOnce()
-        self._own = {name: value for name, value in state.items() if isinstance(value, Optimizer)}
-        self._own_ids = set(map(id, self._own.values()))
         hook: Any = self._stepped
         if "torch._dynamo" in sys.modules:  # A compiled step must not be specialised on our counts.
             hook = torch.compiler.disable(hook)
@@ -38,32 +38,30 @@ class OptimizerWatch:
     def close(self) -> None:
         self._handle.remove()
 
-    def pending_gradients(self) -> dict[str, dict[int, torch.Tensor]]:
-        """The gradients of optimizers that the last step did not apply, as in accumulation."""
-        return {
-            name: {i: p.grad for i, p in enumerate(_parameters(optimizer)) if p.grad is not None}
-            for name, optimizer in self._own.items()
-            if self._last_stepped.get(id(optimizer), -2) < self._current_step() - 1
-        }
-
     def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if id(optimizer) in self._own_ids:
-            self._last_stepped[id(optimizer)] = self._current_step()
-        elif threading.get_ident() != self._thread:
+        self.gradients.applied(optimizer, self._current_step())
+        if threading.get_ident() != self._thread:  # It may be another run's.
             return
+        self.has_stepped = True
         if self._checked.get(optimizer) != len(optimizer.param_groups):
             self._checked[optimizer] = len(optimizer.param_groups)
             self._check(optimizer)
 
     def _check(self, optimizer: Optimizer) -> None:
-        name = next((name for name, own in self._own.items() if own is optimizer), None)
+        state = self._state
+        name = next((name for name, value in state.items() if value is optimizer), None)
         what = f"optimizer {name!r}" if name else f"an optimizer ({type(optimizer).__name__})"
-        if name is None and not any(_wraps(value, optimizer) for value in self._state.values()):
+        holders = [v for v in state.values() if any(m is optimizer for m in held_by(v))]
+        if name is None and not any(_mentions_groups(h.state_dict(), depth=3) for h in holders):
             self._warn_once(f"{what} is stepping, but is not in state. {_CONSEQUENCE}: add it")
-        saved = addresses_in(self._state)
+        elif (
+            "initial_lr" in optimizer.param_groups[0] and not holders and not _has_scheduler(state)
+        ):
+            self._warn_once(f"{what} has a scheduler that is not in state. {_CONSEQUENCE}: add it")
+        saved = addresses_in(state)
         lost = [
             parameter
-            for parameter in _parameters(optimizer)
+            for parameter in parameters_of(optimizer)
             if is_dense(parameter) and parameter.requires_grad and parameter.numel()
             if parameter.data_ptr() not in saved
         ]
@@ -74,29 +72,9 @@ class OptimizerWatch:
             )
 
 
-def restore_gradients(state: State, saved: Mapping[str, Mapping[int, torch.Tensor]]) -> None:
-    for name, gradients in saved.items():
-        if isinstance(optimizer := state.get(name), Optimizer):
-            for index, parameter in enumerate(_parameters(optimizer)):
-                gradient = gradients.get(index)
-                fits = gradient is not None and gradient.shape == parameter.shape
-                parameter.grad = gradients[index].to(parameter.device) if fits else None
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
-
-
-def _wraps(holder: Any, optimizer: Optimizer) -> bool:
-    """Whether ``holder`` is a wrapper or a trainer around ``optimizer``, and so may save it."""
-    if kind_of(holder) not in ("object", "optimizer") or isinstance(holder, LRScheduler):
-        return False
-    for value in getattr(holder, "__dict__", {}).values():
-        inside = value.values() if isinstance(value, dict) else value
-        members = inside if isinstance(value, dict | list | tuple) else [value]
-        if any(member is optimizer for member in members):
-            return _mentions_groups(holder.state_dict(), depth=3)
-    return False
+def _has_scheduler(state: State) -> bool:
+    found = (member for value in state.values() for member in (value, *held_by(value)))
+    return any(isinstance(member, LRScheduler) for member in found)
 
 
 def _mentions_groups(value: Any, depth: int) -> bool:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from keepstep.torch import private
 from keepstep.torch.loaders.belongings import Belongings
+from keepstep.torch.loaders.fingerprint import fingerprint
 from keepstep.torch.loaders.hooks import start_quietly
 from keepstep.torch.loaders.progress import Progress
 from keepstep.torch.loaders.tape import END, Tape
@@ -41,6 +42,8 @@ def describe(loader: Any) -> tuple[str, dict[str, Any]]:
     }
     if not isinstance(loader.dataset, IterableDataset):
         measures["sampler"] = type(loader.sampler).__name__
+    if isinstance(loader.dataset, Subset):  # An unseeded random_split differs at each launch.
+        measures["checksum of the subset"] = fingerprint(loader.dataset.indices)
     plain = {k: v if isinstance(v, int | str) else None for k, v in measures.items()}
     return f"{type(loader).__name__}({type(loader.dataset).__name__})", plain
 
@@ -60,6 +63,8 @@ class Feed:
         self.varies = bool(carried and carried["varies"])
         """Whether the script is known to make this loader anew, with other measures."""
         self.belongings = Belongings(carried and carried["belongings"])
+        self.slot = 0
+        self.length: int | None = None
         self.taken = 0
         self.exhausted = False
         self.reused = False
@@ -96,6 +101,7 @@ class Feed:
             self._warn_of_workers()
         self._restarted = False
         self._start, self._tape = self._generators.get(), Tape(self._generators)
+        self._tape.watchful = type(loader) not in (list, tuple, range)
         source = self._begin(loader)
         self._carried = {}
         if self.belongings.loaded_state:
@@ -149,6 +155,7 @@ class Feed:
             "name": self.name,
             "measures": self.measures,
             "varies": self.varies,
+            "slot": self.slot,
             "belongings": self.belongings.export(),
             "own": self._own_carry(is_open),
         }
@@ -159,6 +166,9 @@ class Feed:
         self._generators = Generators({**registered, **self.belongings.generators})
         self.taken, self.exhausted = 0, False
         self.measures = describe(loader)[1]
+        # Asking a stream's loader would make torch warn later, if the answer was an estimate.
+        is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
+        self.length = None if is_stream else length_of(loader)
         self.reused = isinstance(loader, DataLoader) and private.has_running_workers(loader)
 
     def _counted(self, source: Iterator[Any]) -> Iterator[Any]:

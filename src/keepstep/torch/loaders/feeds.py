@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 from keepstep._arguments import wrong
 from keepstep.errors import ArgumentError
 from keepstep.torch import private
+from keepstep.torch.loaders.census import Census, Progressing
 from keepstep.torch.loaders.feed import Context, Feed, Saved, describe
 from keepstep.torch.loaders.hooks import observing
 from keepstep.torch.loaders.indexed import IndexedFeed
 from keepstep.torch.loaders.oneshot import OneShotFeed
-from keepstep.torch.loaders.persistence import Persistence, Progressing
 from keepstep.torch.loaders.stateful import StatefulFeed
 from keepstep.torch.loaders.streamed import StreamedFeed
 from keepstep.torch.state import is_stateful
@@ -39,29 +39,45 @@ def check_loader(loader: object, seed: object) -> None:
 class Feeds:
     def __init__(self, context: Context, saved: Mapping[str, Any] | None) -> None:
         self._context = context
-        self._saved = saved or {"carried": [], "persistent": {}}
+        self._saved = saved or {"carried": [], "observed": None}
         self._unclaimed: list[Saved] = list(self._saved["carried"])
         self._feeds: list[Feed] = []
         self._open: Feed | None = None
         self._last: tuple[Feed, Any, int] | None = None
         """The feed of the latest pass, its loader, and its ``accumulate``."""
 
-    def watching(self, loop: Progressing) -> AbstractContextManager[None]:
-        self._persistence = Persistence(self._saved["persistent"], loop)
-        return observing(self._persistence)
+    @contextmanager
+    def watching(self, loop: Progressing) -> Iterator[None]:
+        self._census = Census(self._saved["observed"], loop, self._context, self._is_followed)
+        try:
+            with observing(self._census):
+                yield
+        finally:
+            # Left to the cycle collector, a loader's iterator waits seconds for each worker.
+            self._feeds, self._open, self._last = [], None, None
 
-    def open(self, loader: Any, accumulate: int, seed: int | None, step: int) -> Iterator[Any]:
+    def open(
+        self, loader: Any, accumulate: int, seed: int | None, step: int, slot: int
+    ) -> Iterator[Any]:
+        """Begin a pass, in the ``slot``-th loop of its epoch."""
         self._last = None
-        feed, carried = self._feed_for(loader, seed)
-        if carried is not None and not carried["varies"]:
+        feed, carried = self._feed_for(loader, seed, slot)
+        feed.slot = slot
+        made_in_loop = isinstance(loader, DataLoader) and loader in self._census.made_in_loop
+        if carried is not None and not (carried["varies"] or made_in_loop):
             self._report_changes(carried["measures"], feed.measures, seed)
         feed.seed = None if seed is None else (seed, step)
         self._open, self._last = feed, (feed, loader, accumulate)
-        return feed.open(loader, warm=self._note_pass(loader))
+        batches = feed.open(loader, warm=self._note_pass(loader))
+        if carried and self._census.strays.keys() & map(id, feed.belongings.generators.values()):
+            self._census.report_stray()
+        return batches
 
-    def resume(self, loader: Any, accumulate: int, seed: int | None, place: Saved) -> Iterator[Any]:
+    def resume(
+        self, loader: Any, accumulate: int, seed: int | None, place: Saved, slot: int
+    ) -> Iterator[Any]:
         carried = self._saved["carried"][place["feed"]]
-        feed, _ = self._feed_for(loader, seed, carried)
+        feed, _ = self._feed_for(loader, seed, slot, carried)
         before = {**carried["measures"], "seed": place["seed"] and place["seed"][0]}
         now = {**feed.measures, "seed": seed}
         if carried["kind"] != feed.kind() or before.keys() != now.keys():
@@ -73,8 +89,13 @@ class Feeds:
             taken = taken * before["batch size"] // now["batch size"]
         feed.seed = None if seed is None else (seed, place["seed"][1] if place["seed"] else 0)
         self._open, self._last = feed, (feed, loader, accumulate)
+        feed.slot = slot
         self._note_pass(loader)
         return feed.resume(loader, place, taken, same)
+
+    def gave_last_batch(self) -> bool:
+        feed = self._open
+        return feed is not None and (feed.exhausted or feed.taken == feed.length)
 
     def close(self) -> None:
         if self._open is not None:
@@ -90,12 +111,12 @@ class Feeds:
         feed, loader, accumulate = self._last
         return {**feed.place(loader), "feed": self._feeds.index(feed), "accumulate": accumulate}
 
-    def export(self) -> Saved:
+    def export(self, in_own_loop: bool) -> Saved:
         carried = [feed.carry(is_open=feed is self._open) for feed in self._feeds]
-        return {"carried": carried + self._unclaimed, "persistent": self._persistence.export()}
+        return {"carried": carried + self._unclaimed, "observed": self._census.export(in_own_loop)}
 
     def _feed_for(
-        self, loader: Any, seed: int | None, carried: Saved | None = None
+        self, loader: Any, seed: int | None, slot: int, carried: Saved | None = None
     ) -> tuple[Feed, Saved | None]:
         """The feed of ``loader`` and, if that is new, what an earlier launch left for it."""
         for feed in self._feeds:
@@ -108,17 +129,27 @@ class Feeds:
                 feed.replaced(loader)
                 return feed, None
         alike = [saved for saved in self._unclaimed if saved["name"] == name]
-        alike.sort(key=lambda saved: saved["measures"] != measures)
+        ranks = [(saved["measures"] != measures, saved["slot"] != slot) for saved in alike]
+        alike = [saved for saved, rank in zip(alike, ranks, strict=True) if rank == min(ranks)]
+        if carried is None and len(alike) > 1 and alike[0]["belongings"]["values"]:
+            self._context.inexact(
+                f"several loaders of the kind {name} take turns, and cannot be told apart. "
+                "Put their generators and samplers in state"
+            )
         carried = carried or next(iter(alike), None)
         self._unclaimed = [saved for saved in self._unclaimed if saved is not carried][:_KEPT]
         self._feeds = [*self._feeds[-_KEPT:], kind(loader, self._context, carried)]
         return self._feeds[-1], carried
 
     def _note_pass(self, loader: Any) -> bool:
-        if not isinstance(loader, DataLoader) or not loader.persistent_workers:
+        if not isinstance(loader, DataLoader):
             return False
-        self._persistence.tracked.add(loader)
-        return self._persistence.begins(loader)
+        self._census.tracked.add(loader)
+        return loader.persistent_workers and self._census.begins(loader)
+
+    def _is_followed(self, generator: Any) -> bool:
+        found = (g for feed in self._feeds for g in feed.belongings.generators.values())
+        return any(generator is each for each in found)
 
     def _report_changes(self, before: Saved, now: Saved, seed: int | None) -> bool:
         """Say what has changed. True if nothing has that matters."""

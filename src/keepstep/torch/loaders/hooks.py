@@ -26,7 +26,10 @@ from keepstep.torch.rng import Generators
 class Observer(Protocol):
     def made(self, loader: DataLoader[Any]) -> None: ...
 
-    def needs_warming(self, loader: DataLoader[Any]) -> bool: ...
+    def starting(self, loader: DataLoader[Any]) -> bool:
+        """True if the loader's persistent workers are to be started first."""
+
+    def started(self, loader: DataLoader[Any], iterator: Any) -> None: ...
 
 
 _observers: list[Observer] = []
@@ -109,9 +112,12 @@ def _wrap_init(original: Callable[..., None]) -> Callable[..., None]:
 
 def _wrap_iter(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def iterate(loader: DataLoader[Any]) -> Any:
-        if loader.persistent_workers and [o for o in _observers if o.needs_warming(loader)]:
+        if [observer for observer in _observers if observer.starting(loader)]:
             start_quietly(loader, original)
         with shielded(loader):
-            return original(loader)
+            iterator = original(loader)
+        for observer in _observers:
+            observer.started(loader, iterator)
+        return iterator
 
     return iterate

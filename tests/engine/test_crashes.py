@@ -1,0 +1,98 @@
+"""At every file-system call, a kill, a power cut or an error leaves a whole checkpoint."""
+
+import errno
+import itertools
+import shutil
+import signal
+from contextlib import suppress
+
+import pytest
+
+from keepstep import KeepstepError
+from tests.support import processes
+from tests.support.crashes import JOBS, SaveAndPrune
+from tests.support.disks import CHANGES, PowerCuts, intercepting, lay_out
+
+
+def prepared(kind, root):
+    root.mkdir()
+    job = kind()
+    job.prepare(root)
+    return job
+
+
+def cut_the_power_everywhere(kind, tmp_path, **options):
+    job = prepared(kind, root := tmp_path / "live")
+    disk, outcomes = PowerCuts(root, **options), {}
+
+    def cut(*call):
+        for outcome in disk.outcomes():
+            outcomes[outcome] = outcomes.get(outcome, job.allowed) & job.allowed
+
+    with intercepting(cut, disk.follow):
+        job.run(root)
+    cut()
+    for outcome, allowed in outcomes.items():
+        lay_out(outcome, tmp_path / "cut")
+        job.check(tmp_path / "cut", allowed)
+        shutil.rmtree(tmp_path / "cut")
+    return len(outcomes)
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_power_cut_at_every_call(tmp_path, kind):
+    assert cut_the_power_everywhere(kind, tmp_path) > 10
+
+
+@pytest.mark.parametrize("unsynced", ["*.safetensors", "manifest.json*", "step-000000003", "run"])
+def test_the_power_cuts_would_show_a_missing_sync(tmp_path, unsynced):
+    with pytest.raises((AssertionError, KeepstepError)):
+        cut_the_power_everywhere(SaveAndPrune, tmp_path, ignore_sync=lambda p: p.match(unsynced))
+
+
+def _killed_after(job, root, changes):
+    count = itertools.count(1)
+
+    def after(name, path, args):
+        if name in CHANGES - {"fsync"} and (name != "open" or path.is_file()):
+            processes.tell("allowed", job.allowed)
+            if next(count) == changes:
+                processes.die()
+
+    with intercepting(after=after):
+        job.run(root)
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_real_kill_after_every_change(tmp_path, kind):
+    job = prepared(kind, tmp_path / "before")
+    for changes in itertools.count(1):
+        root = shutil.copytree(tmp_path / "before", tmp_path / str(changes))
+        child = processes.call(_killed_after, job, root, changes)
+        assert child.code in (0, -signal.SIGKILL), child.told("error")
+        job.check(root, child.told("allowed")[-1])
+        if child.code == 0:
+            break
+    assert changes > 10
+
+
+@pytest.mark.parametrize("lasting", [False, True], ids=["once", "from_then_on"])
+@pytest.mark.parametrize("kind", JOBS)
+def test_an_error_at_every_call(tmp_path, kind, lasting, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    job = prepared(kind, tmp_path / "before")
+    for failing in itertools.count():
+        root, count = shutil.copytree(tmp_path / "before", tmp_path / "live"), itertools.count()
+
+        def fail(name, path, args, count=count, failing=failing):
+            number = next(count)
+            if number == failing or (lasting and number > failing):
+                raise OSError(errno.EIO, "Input/output error")
+
+        with intercepting(fail), suppress(KeepstepError):
+            job.run(root)
+        job.check(root, job.allowed)
+        shutil.rmtree(root)
+        if next(count) <= failing:
+            break
+    assert failing > 30

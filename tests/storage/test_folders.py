@@ -1,0 +1,99 @@
+"""Folders as people have them."""
+
+import errno
+import os
+import shutil
+
+import pytest
+
+from keepstep import Every
+from keepstep.torch import Run, load
+from tests.support.commands import keepstep
+from tests.support.disks import intercepting, mounted
+from tests.support.runs import advance, contents, count_in, count_to, counter, steps_in
+
+LARGE = 300_001
+"""Enough to bypass the page cache, and no whole number of pages."""
+
+
+@pytest.mark.parametrize(
+    "name", ["my run", "run [lr=0.1] (2)*?", "训练/第一次", "-r", "[bold]%s{}"]
+)
+def test_any_name(tmp_path, name):
+    count_to(tmp_path / name, 3)
+    assert count_to(str(tmp_path / name) + "/", 5).resumed_from == 3
+    assert steps_in(tmp_path / name) == [4, 5]
+    assert str(tmp_path / name) in keepstep("verify", tmp_path / name).out
+
+
+def test_moved_copied_and_linked(tmp_path):
+    count_to(tmp_path / "a", 3)
+    shutil.move(tmp_path / "a", tmp_path / "b")
+    shutil.copytree(tmp_path / "b", tmp_path / "copy")
+    (tmp_path / "link").symlink_to("copy")
+    before = contents(tmp_path / "b")
+    assert count_to(tmp_path / "link", 6).resumed_from == 3
+    assert contents(tmp_path / "b") == before and steps_in(tmp_path / "copy") == [5, 6]
+
+
+def test_one_checkpoint_copied_into_a_new_folder_resumes(tmp_path, warned):
+    count_to(tmp_path / "a", 3)
+    shutil.copytree(tmp_path / "a/step-000000003", tmp_path / "b/step-000000003")
+    assert count_to(tmp_path / "b", 4).resumed_from == 3
+    assert count_to(tmp_path / "b", 5).resumed_from == 4
+    assert len(warned()) == 1 and "launches/000001.json is missing" in warned()[0]
+    assert keepstep("verify", tmp_path / "b").code == 0
+
+
+def test_a_copy_of_a_live_run_is_not_locked(tmp_path):
+    count_to(tmp_path / "a", 3)
+    with Run(tmp_path / "a", counter()):
+        shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("*draft"))
+        assert count_to(tmp_path / "b", 4).resumed_from == 3
+
+
+def test_a_relative_path_survives_chdir(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with Run("run", state := counter(), every=Every(steps=1)) as run:
+        monkeypatch.chdir("elsewhere")
+        for _ in run.steps(3):
+            advance(state)
+    assert steps_in(tmp_path / "run") == [2, 3] and os.listdir() == []
+
+
+@pytest.mark.parametrize("refused_at", [None, "open", "pwrite"])
+def test_with_and_without_direct_writes(tmp_path, refused_at):
+    direct = []
+
+    def refuse(name, path, args):
+        opening = name == "open" and args[0] & os.O_DIRECT
+        padded = name == "pwrite" and len(args[0]) > LARGE and len(args[0]) % 4096 == 0
+        direct.append(padded)
+        if name == refused_at and (opening or padded):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    with intercepting(refuse):
+        count_to(tmp_path, 2, LARGE)
+    load(tmp_path, state := counter(LARGE))
+    assert count_in(state) == 2 and any(direct) == (refused_at != "open")
+
+
+def test_a_real_file_system_without_direct_writes_and_no_use_of_links(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "link")
+    monkeypatch.delattr(os, "symlink")
+    with mounted(tmp_path / "disk", "-t", "ramfs", "none") as disk:
+        with pytest.raises(OSError, match="Invalid argument"):
+            os.open(disk / "probe", os.O_CREAT | os.O_WRONLY | os.O_DIRECT)
+        count_to(disk, 3, LARGE)
+        assert count_to(disk, 4, LARGE).resumed_from == 3
+
+
+def test_a_file_system_that_cannot_sync_a_folder(tmp_path):
+    def refuse(name, path, args):
+        if name == "fsync" and path.is_dir():
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    with intercepting(refuse):
+        count_to(tmp_path, 3)
+    assert steps_in(tmp_path) == [2, 3]

@@ -1,0 +1,96 @@
+import errno
+import fcntl
+import os
+import signal
+import socket
+
+import pytest
+from torch.utils.data import DataLoader, Dataset
+
+from keepstep import Every, KeepstepError, Last, checkpoints
+from keepstep.torch import Run, load
+from tests.support import processes
+from tests.support.commands import keepstep
+from tests.support.runs import advance, count_in, count_to, counter, steps_in
+
+
+class Stuck(Dataset):
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        while index == 2:
+            signal.pause()
+        return index
+
+
+def _holding(directory):
+    with Run(directory, state := counter(), every=Every(steps=1)) as run:
+        for index in run.batches(DataLoader(Stuck(), num_workers=1)):
+            if index == 1:
+                run.wait()
+                processes.tell("holding")
+                processes.await_parent()
+            advance(state)
+
+
+def test_a_second_job_is_told_who_holds_the_folder_and_a_dead_one_holds_nothing(tmp_path):
+    child = processes.start(_holding, tmp_path)
+    try:
+        child.until("holding")
+        holder = f"process {child.process.pid} on {socket.gethostname()}"
+        with pytest.raises(KeepstepError, match=holder):
+            count_to(tmp_path, 2)
+        assert len(list((tmp_path / "launches").glob("*.json"))) == 1
+        os.kill(child.process.pid, signal.SIGKILL)
+        child.finish(end_orphans=False)
+        os.killpg(child.process.pid, 0)  # Its worker lives on.
+        with Run(tmp_path, counter()) as run:
+            assert run.resumed_from == 1
+    finally:
+        child.signal_group(signal.SIGKILL)
+
+
+def test_a_second_run_in_one_process_is_refused_through_any_path(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "run")
+    with Run(tmp_path / "run", {}):
+        for _ in range(2):
+            with pytest.raises(KeepstepError, match=f"in use by process {os.getpid()}"):
+                Run(tmp_path / "link", {}).__enter__()
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_without_locks_it_warns_and_goes_on(tmp_path, monkeypatch, warned, code):
+    def refuse(descriptor, operation):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    count_to(tmp_path, 2)
+    assert steps_in(tmp_path) == [1, 2] and len(warned()) == 1 and "without locks" in warned()[0]
+
+
+def _saving_without_pause(directory):
+    with Run(directory, state := counter(50_000), every=Every(steps=1), keep=Last(1)) as run:
+        for step in run.steps(10**6):
+            advance(state)
+            if step == 2:
+                processes.tell("saving")
+
+
+def test_readers_work_beside_a_live_writer(tmp_path, warned):
+    child = processes.start(_saving_without_pause, tmp_path)
+    try:
+        child.until("saving")
+        seen, state = [], counter(50_000)
+        while len(set(seen)) < 60:
+            assert child.process.is_alive()
+            listed = checkpoints(tmp_path)[-1].step
+            load(tmp_path, state)
+            seen.append(count_in(state))
+            assert seen[-1] >= listed
+            for command in ("ls", "show", "verify"):
+                assert keepstep(command, tmp_path).code == 0
+        assert seen == sorted(seen) and warned() == []
+    finally:
+        child.signal_group(signal.SIGKILL)
+        child.finish()

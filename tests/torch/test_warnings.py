@@ -1,0 +1,160 @@
+"""Scripts that cannot work as their authors expect are told so."""
+
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader, Subset
+
+from keepstep import Best, Every, Last, Overhead
+from keepstep.torch import Run
+from tests.support.runs import Crash, VirtualTime, count_to, steps_in
+
+
+def twice(script, directory, crash_at):
+    """Launch it until a step, and then again to its end."""
+    for stop in (crash_at, None):
+
+        def step(run, stop=stop):
+            if run.step == stop:
+                raise Crash
+
+        with suppress(Crash):
+            script(directory, step)
+
+
+def reads_the_last_loss(directory, crash, make_run=Run, every=Every(steps=3)):  # noqa: B008
+    with make_run(directory, {}, every=every) as run:
+        for epoch in run.epochs(2):
+            for batch in run.batches(range(3)):
+                loss = batch
+            if crash and epoch == 1:
+                raise Crash
+            run.vars["loss"] = loss
+
+
+def test_a_tail_that_needs_a_steps_variable_fails_once_with_the_reason(tmp_path, warned):
+    with pytest.raises(Crash), Run(tmp_path, {}, every=Every(steps=1)) as run:
+        for _ in run.epochs(2):
+            list(run.batches(range(3)))
+            raise Crash
+    with pytest.raises(NameError):
+        reads_the_last_loss(tmp_path, crash=False)
+    assert "keep that in run.vars. The next launch takes the checkpoint before" in warned()[0]
+    reads_the_last_loss(tmp_path, crash=False)
+    assert steps_in(tmp_path)[-1] == 6
+
+
+def test_a_save_that_is_tied_to_no_step_waits_for_the_tail(tmp_path):
+    time = VirtualTime()
+    with pytest.raises(Crash), time.run(tmp_path, {}, every=Every("3s"), keep=Last(9)) as run:
+        for epoch in run.epochs(2):
+            for _ in run.batches(range(3)):
+                time.now += 1
+            if epoch == 1:
+                raise Crash
+    assert steps_in(tmp_path) == [3]
+    reads_the_last_loss(tmp_path, crash=False)
+
+
+@pytest.mark.parametrize("every", [Every("50s"), Overhead(0.001, max_interval="50s")])
+def test_a_duration_counts_the_time_outside_the_steps(tmp_path, every):
+    time = VirtualTime()
+    with time.run(tmp_path, {}, every=every, keep=Last(99)) as run:
+        for _ in run.epochs(50):
+            time.now += 9.8
+            for _ in run.batches("ab"):
+                time.now += 0.1
+                run.wait()
+    saved = steps_in(tmp_path)
+    assert max(b - a for a, b in zip([0, *saved], saved, strict=False)) <= 12
+
+
+def test_a_loop_with_nothing_to_do(tmp_path, warned):
+    with Run(tmp_path / "a", {}) as run:
+        assert (list(run.epochs(3)), list(run.epochs(2))) == ([0, 1, 2], [])
+    with Run(tmp_path / "b", {}, init_from=tmp_path / "a") as run:
+        assert list(run.epochs(3)) == []
+    assert [message[10:23] for message in warned()] == ["run.epochs(2)", "run.epochs(3)"]
+
+
+def test_best_without_metrics(tmp_path, warned):
+    count_to(tmp_path, 2, keep=Best("fid"))
+    assert len(warned()) == 1 and "never given metrics" in warned()[0]
+
+
+def test_an_object_added_inside_the_block(tmp_path, warned):
+    with Run(tmp_path, state := {}, every=Every(steps=1)) as run:
+        state["ema"] = torch.ones(1)
+        list(run.steps(3))
+    assert len(warned()) == 1 and "state['ema'] was set after" in warned()[0]
+
+
+def test_a_module_that_changes_its_entries(tmp_path, warned):
+    with Run(tmp_path, {"model": (model := nn.Linear(2, 2))}):
+        prune.l1_unstructured(model, "weight", 0.5)
+    assert len(warned()) == 1 and "gained or lost entries (weight)" in warned()[0]
+
+
+def own_iterator(directory, step):
+    with Run(directory, {}, every=Every(steps=1)) as run:
+        batches = iter(DataLoader(range(9)))
+        for _ in run.steps(4):
+            step(run)
+            next(batches)
+
+
+def zipped(directory, step, state=False):
+    generator = torch.Generator().manual_seed(0)
+    loader = DataLoader(range(2), shuffle=True, generator=generator)
+    with Run(directory, {"g": generator} if state else {}, every=None) as run:
+        for _ in run.epochs(2):
+            for _ in run.batches(zip(loader, "ab", strict=True)):
+                step(run)
+            run.save()
+
+
+def another_split(directory, step):
+    half = Subset(range(100), torch.randperm(100)[:50].tolist())
+    with Run(directory, {}, every=Every(steps=1)) as run:
+        for _ in run.batches(DataLoader(half, 10)):
+            step(run)
+
+
+def takes_turns(directory, step):
+    loaders = [DataLoader(range(1), shuffle=True, generator=torch.Generator()) for _ in "ab"]
+    with Run(directory, {}, every=None) as run:
+        for epoch in run.epochs(4):
+            for _ in run.batches(loaders[epoch % 2]):
+                step(run)
+            run.save()
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (own_iterator, "held an iterator"),
+        (zipped, "Put that generator in state"),
+        (another_split, "checksum of the subset"),
+        (takes_turns, "cannot be told apart"),
+    ],
+)
+def test_data_that_cannot_be_followed(tmp_path, warned, script, words):
+    twice(script, tmp_path, crash_at=2)
+    assert len(warned()) == 1 and "not exact" in warned()[0] and words in warned()[0]
+
+
+def grows(directory, step):
+    with Run(directory, {}, every=None) as run:
+        for epoch in run.epochs(3):
+            for _ in run.batches(DataLoader(range(2 + epoch))):
+                step(run)
+            run.save()
+
+
+@pytest.mark.parametrize("script", [grows, lambda *args: zipped(*args, state=True)])
+def test_data_that_can_is_not(tmp_path, warned, script):
+    twice(script, tmp_path, crash_at=2)
+    assert warned() == []
