@@ -1,6 +1,7 @@
 """Scripts that cannot work as their authors expect are told so."""
 
 from contextlib import suppress
+from itertools import islice
 
 import pytest
 import torch
@@ -123,6 +124,13 @@ def another_split(directory, step):
             step(run)
 
 
+def counts_by_itself(directory, step):
+    with Run(directory, {}, every=Every(steps=1)) as run:
+        for _ in run.epochs(2):
+            for _ in islice(run.batches(range(9)), 2):
+                step(run)
+
+
 def takes_turns(directory, step):
     loaders = [DataLoader(range(1), shuffle=True, generator=torch.Generator()) for _ in "ab"]
     with Run(directory, {}, every=None) as run:
@@ -144,6 +152,11 @@ def takes_turns(directory, step):
 def test_data_that_cannot_be_followed(tmp_path, warned, script, words):
     twice(script, tmp_path, crash_at=2)
     assert len(warned()) == 1 and "not exact" in warned()[0] and words in warned()[0]
+
+
+def test_a_limit_that_starts_over(tmp_path, warned):
+    twice(counts_by_itself, tmp_path, crash_at=3)
+    assert len(warned()) == 1 and "left after 2 steps, and has now taken 3" in warned()[0]
 
 
 def grows(directory, step):

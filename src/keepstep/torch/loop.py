@@ -37,6 +37,7 @@ class Loop:
         self.step, self.epoch, self.batch = (at.step, at.epoch, at.batch) if at else (0, 0, 0)
         self._epoch_began, self._bare = (at.epoch_began, at.bare) if at else (0, False)
         self._top = at.top.copy(done=0) if at else Scope(rng.get(), {"groups": mark()["groups"]})
+        self._broke_at = at.broke_at if at else []
         self._inner: Scope | None = None
         self._kind = "tick"
         self._open_epochs: object = None
@@ -219,6 +220,9 @@ class Loop:
 
     def _close_steps(self, broken: bool) -> None:
         self._open_steps, self._last_pass_broken = None, broken
+        if self._replay is not None and self._arrived is not None:
+            self._replay.check_length(self.batch)
+        self._broke_at = [*self._broke_at[-1:], self.batch if broken else -1]
         self._feeds.close()
         self._end_loop(self._kind, broken)
 
@@ -280,6 +284,7 @@ class Loop:
             batch=self.batch,
             epoch_began=self._epoch_began,
             bare=self._bare,
+            broke_at=self._broke_at,
             top=self._top.copy(),
             inner=self._inner and self._inner.copy(),
             rng=self._rng.get(),

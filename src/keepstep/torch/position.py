@@ -61,6 +61,8 @@ class Position:
     """The step count at the end of the last epoch."""
     bare: bool
     """Whether the last epoch marked no step, and so counted as one."""
+    broke_at: list[int]
+    """The step counts at which the last two loops of steps were left early; -1 if one was not."""
     top: Scope
     inner: Scope | None
     rng: States
@@ -78,6 +80,7 @@ class Position:
         return cls(
             loop=str(saved["loop"]),
             bare=bool(saved["bare"]),
+            broke_at=list(saved["broke_at"]),
             top=Scope.parse(saved["top"]),
             inner=None if saved["inner"] is None else Scope.parse(saved["inner"]),
             rng=dict(saved["rng"]),

@@ -83,6 +83,15 @@ class Replay:
         self._reach_ticks(0, self.target.inner)
         return self.target.inner.copy(done=0)
 
+    def check_length(self, steps: int) -> None:
+        """The interrupted loop has ended, after ``steps`` in all. Did its limit start over?"""
+        usual = set(self.target.broke_at)
+        if self.target.loop == "batches" and len(usual) == 1 and 0 < (limit := min(usual)) < steps:
+            self._restorer.inexact(
+                f"this loop used to be left after {limit} steps, and has now taken {steps}. A count "
+                "from enumerate, islice or zip starts over on a resume: use run.batch"
+            )
+
     def give_up(self) -> None:
         """The script has gone on training without passing the checkpoint's place."""
         self.over = True

@@ -9,22 +9,18 @@ import torch
 
 from keepstep._log import WarnOnce, warn
 from keepstep.engine.reader import Stored
-from keepstep.errors import CorruptCheckpointError
 from keepstep.format.compare import Difference
 from keepstep.format.config import config_changes
-from keepstep.format.decode import MALFORMED
-from keepstep.torch import marks
+from keepstep.torch import marks, own_part
 from keepstep.torch.gradients import restore_gradients
 from keepstep.torch.position import Position
 from keepstep.torch.refill import refill
 from keepstep.torch.restore import changed, restore
-from keepstep.torch.rng import Generators
 from keepstep.torch.state import State, addresses_in, content_hash
 from keepstep.torch.switches import Switches
 from keepstep.torch.tensors import read_value
 
 _WAY_ON = "To go on with other objects in state, give a new directory and this one as init_from="
-
 
 
 def environment() -> dict[str, Any]:
@@ -56,7 +52,7 @@ class Resumer:
         manifest, state = stored.manifest, self._state
         changes = config_changes(manifest.summary.config, self._config)
         stored.check_files()
-        saved = self._read_own_part(stored)
+        saved = own_part.read(stored)
         shared = [name for name in state if name in manifest.objects]
         dropped = [name for name in manifest.objects if name not in state]
         at_start = saved["position"]["top"]["marked"].get("groups", {}) if saved else {}
@@ -69,6 +65,7 @@ class Resumer:
             known = [Difference(name, "in the checkpoint, but not in state") for name in dropped]
             hints = [_WAY_ON] if shared and (dropped or len(shared) < len(state)) else []
             restore(stored, state, growing=growing, known=known, hints=[*changes, *hints])
+        own_part.check_generators(stored, saved, state)
         self.stored, self.saved, self._groups = stored, saved, marks.group_counts(state)
         if changes:
             warn(
@@ -133,39 +130,3 @@ class Resumer:
     def _read(self, stored: Stored, part: str) -> Any:
         """A new copy each time, as the script may change the one that it is given."""
         return read_value(stored, stored.manifest.ranks[0][part], to_device=True)
-
-    def _read_own_part(self, stored: Stored) -> dict[str, Any]:
-        if not stored.manifest.ranks:
-            return {}
-        try:
-            saved = dict(read_value(stored, stored.manifest.ranks[0]))
-            _check_own_part(saved)
-            del saved["vars"], saved["gradients"]  # Read only so that damage shows now.
-        except (*MALFORMED, RuntimeError) as error:
-            message = f"{stored.where} holds a position that is not valid ({error!r})"
-            raise CorruptCheckpointError(message) from error
-        return saved
-
-
-def _check_own_part(saved: Mapping[str, Any]) -> None:
-    """Raises whatever a wrong part would raise later."""
-    _expect(dict, saved["vars"], saved["switches"], saved["environment"])
-    _expect(set, saved["var_names"])
-    Position.parse(saved["position"])
-    generators = Generators()
-    with generators.preserved():
-        for position in filter(None, (saved["unbroken"], saved["position"])):
-            _expect(int, *position["top"]["marked"]["groups"].values())
-            for states in Position.parse(position).generator_states():
-                generators.set(states)
-    for gradients in saved["gradients"].values():
-        _expect(int, *gradients["spent"])
-        _expect(torch.Tensor, *gradients["pending"].values())
-    _expect(dict, saved["loaders"]["observed"]["persistent"])
-    _expect(list, saved["loaders"]["carried"])
-
-
-def _expect(kind: type, *values: object) -> None:
-    for value in values:
-        if not isinstance(value, kind):
-            raise TypeError(f"a {type(value).__name__} stands where a {kind.__name__} belongs")
