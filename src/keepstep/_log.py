@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
+from contextlib import suppress
 
 log = logging.getLogger("keepstep")
 
@@ -13,7 +15,16 @@ def notice(message: str) -> None:
     if log.hasHandlers() or log.level > logging.INFO:
         log.info("keepstep: %s", message)
     elif not log.disabled:
-        print(f"keepstep: {message}", file=sys.stderr, flush=True)
+        with suppress(OSError, ValueError):  # A signal to the group ends `tee` before it ends us.
+            _print(f"keepstep: {message}\n")
+
+
+def _print(line: str) -> None:
+    if sys.__stderr__ is not None and sys.__stderr__ is sys.stderr:
+        # Text left in the buffer by a failed write would change the exit code to 120.
+        os.write(2, line.encode(sys.__stderr__.encoding, "backslashreplace"))
+    else:
+        print(line, end="", file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

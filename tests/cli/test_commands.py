@@ -78,3 +78,10 @@ def test_on_a_terminal_verify_shows_progress_and_needs_no_torch(run):
     shown = os.read(terminal, 1 << 16).decode()
     os.close(terminal)
     assert done.returncode == 0 and "(3 of 3)" in shown and b"problems: 0" in done.stdout
+
+
+def test_ls_lists_what_it_can_and_fails_on_a_damaged_manifest(run):
+    flip(run / "step-000000004/manifest.json", 900)
+    output = keepstep("ls", run, "--json")
+    assert [c["step"] for c in output.json] == [2, 6]
+    assert output.code == 1 and "step-000000004/manifest.json" in output.err

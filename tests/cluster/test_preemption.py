@@ -7,14 +7,14 @@ from datetime import datetime, timedelta
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from keepstep import Every, KeepstepError, Preempted, checkpoints
 from keepstep.torch import Run
 from tests.support import processes
 from tests.support.disks import intercepting
 from tests.support.exactness import bits, seed_all
-from tests.support.loaders import Augmented, learn, make_model
+from tests.support.loaders import Augmented, Stuck, learn, make_model
 from tests.support.runs import VirtualTime, advance, count_to, counter, steps_in
 
 SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
@@ -259,3 +259,67 @@ def test_a_long_tail_is_allowed_for(tmp_path):
                 time.now += 1
             time.now += 170
     assert time.now < 1000
+
+
+def test_so_it_is_on_the_next_launch_and_only_the_tail_is_avoided(tmp_path):
+    for deadline, stops_at in ((1000, 50), (100, 60)):
+        time = VirtualTime()
+        with pytest.raises(Preempted), time.run(tmp_path, {}, deadline=deadline) as run:
+            for _ in run.epochs(99):
+                for _ in run.batches(range(10)):
+                    time.now += 1
+                if run.step == 50 and deadline == 100:
+                    continue
+                time.now += 170
+        assert time.now < deadline and run.step == stops_at
+
+
+class Starts(Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        with subprocess.Popen(["sleep", "600"]) as program:
+            program.terminate()
+            return program.wait()
+
+
+def _starts_programs(directory):
+    with Run(directory, {}) as run:
+        return [batch.item() for batch in run.batches(DataLoader(Starts(), num_workers=1))]
+
+
+def test_a_worker_can_end_the_programs_that_it_starts(tmp_path):
+    assert processes.call(_starts_programs, tmp_path).result == [-signal.SIGTERM]
+
+
+def _with_early_workers(directory, waits_in_the_loader):
+    loader = DataLoader(Stuck(), num_workers=1, prefetch_factor=1, persistent_workers=True)
+    batches = iter(loader)
+    with Run(directory, {}, every=None) as run:
+        for _ in run.batches(batches):
+            if run.step == 1:
+                processes.tell("paused")
+                if not waits_in_the_loader:
+                    os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+
+
+@pytest.mark.parametrize("waits_in_the_loader", [False, True])
+def test_workers_started_above_the_block_die_and_cost_no_step(tmp_path, waits_in_the_loader):
+    child = processes.start(_with_early_workers, tmp_path, waits_in_the_loader)
+    child.until("paused")
+    child.signal_group(signal.SIGTERM)
+    assert child.finish().code == 143, child.told("error")
+    assert steps_in(tmp_path) == [2]
+
+
+def test_the_exit_code_survives_a_closed_pipe(tmp_path):
+    script = (
+        "import signal, sys; from keepstep.torch import Run\n"
+        "with Run(sys.argv[1], {}): signal.raise_signal(signal.SIGTERM)"
+    )
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], stderr=writer)
+    os.close(writer)
+    assert done.returncode == 143

@@ -10,6 +10,7 @@ import xxhash
 from keepstep import CorruptCheckpointError, KeepstepError, Last, checkpoints
 from keepstep.torch import Run, load
 from tests.support import processes
+from tests.support.commands import keepstep
 from tests.support.disks import intercepting
 from tests.support.runs import contents, count_in, count_to, counter, flip, steps_in
 
@@ -173,3 +174,39 @@ def test_a_checkpoint_that_is_deleted_under_a_live_run_is_not_counted_as_kept(tm
                 shutil.rmtree(tmp_path / "step-000000002")
             run.save()
     assert steps_in(tmp_path) == [1, 3]
+
+
+def purge(folder):
+    for file in [path for path in folder.rglob("*") if path.is_file()]:
+        file.unlink()
+
+
+@pytest.mark.parametrize("history_too", [False, True])
+def test_a_purge_that_leaves_only_folders_is_no_fresh_start(run, history_too):
+    for folder in run.glob("*" if history_too else "step-*"):
+        purge(folder)
+    for _ in range(2):
+        with pytest.raises(CorruptCheckpointError, match=f"{NEWEST}.*missing"):
+            count_to(run, 5)
+    assert keepstep("verify", run).code == 1
+    assert count_to(run, 1, resume="never").resumed_from is None
+
+
+def test_nor_is_a_link_to_an_archive_that_is_away(tmp_path):
+    (tmp_path / NEWEST).symlink_to(tmp_path / "unmounted")
+    with pytest.raises(CorruptCheckpointError, match="missing"):
+        count_to(tmp_path, 5)
+
+
+@pytest.mark.parametrize("lose", [purge, shutil.rmtree])
+def test_losing_the_newest_checkpoint_whole_is_noticed(run, warned, lose):
+    lose(run / NEWEST)
+    assert count_to(run, 2).resumed_from == count_to(run, 2).resumed_from == 2
+    assert len(warned()) == 1 and f"{NEWEST} was saved" in warned()[0]
+
+
+def test_a_users_tensors_in_a_pruned_folder_are_no_checkpoint(run, warned):
+    (run / NEWEST / "export.safetensors").write_text("mine")
+    count_to(run, 6)
+    count_to(run, 7)
+    assert warned() == [] and keepstep("verify", run).code == 0

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from keepstep import Every, KeepstepError, Last, checkpoints
+from keepstep import Every, KeepstepError, Last, Milestones, checkpoints
 from keepstep.torch import Run, load
 from tests.support.disks import intercepting, mounted
 from tests.support.runs import VirtualTime, advance, count_in, count_to, counter, steps_in
@@ -135,3 +135,14 @@ def test_a_disk_with_no_byte_free_still_resumes_and_says_so(tmp_path, warned):
             (disk / "filler").unlink()
             run.tick()
         assert steps_in(disk / "run") == [2, 3]
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_failed_milestone_is_tried_again_before_a_newer_save(tmp_path, warned, recovers):
+    options = {"every": Every(steps=3), "keep": Milestones(steps=2)}
+    with on_a_disk_that_fills() as disk, Run(tmp_path, counter(), **options) as run:
+        for step in run.steps(4):
+            settle(run)
+            disk.full = step == 1 or (step == 2 and not recovers)
+    assert steps_in(tmp_path) == ([2, 4] if recovers else [4])
+    assert any("step 2 is given up" in message for message in warned()) != recovers

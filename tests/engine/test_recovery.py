@@ -52,9 +52,10 @@ def test_with_no_healthy_one_or_on_request_it_takes_a_diverged_one(tmp_path, war
     assert diverging(tmp_path / "asked", None, 3, resume=3).resumed_from == 3
 
 
-def test_infinity_outside_the_parameters_changes_nothing(tmp_path, warned):
+def test_infinity_outside_the_trained_parameters_changes_nothing(tmp_path, warned):
     model = nn.Linear(2, 2)
     model.register_buffer("mask", torch.full((2,), -math.inf))
+    model.fixed = nn.Parameter(torch.full((2,), -math.inf), requires_grad=False)
     state = {"model": model, "best": torch.tensor(math.inf)}
     with Run(tmp_path, state, every=Every(steps=1), keep=Last(1)) as run:
         run.vars["best"] = [math.inf, torch.tensor(math.nan)]

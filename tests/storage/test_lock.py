@@ -1,27 +1,20 @@
 import errno
 import fcntl
 import os
+import shutil
 import signal
 import socket
+from contextlib import ExitStack
 
 import pytest
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from keepstep import Every, KeepstepError, Last, checkpoints
 from keepstep.torch import Run, load
 from tests.support import processes
 from tests.support.commands import keepstep
+from tests.support.loaders import Stuck
 from tests.support.runs import advance, count_in, count_to, counter, steps_in
-
-
-class Stuck(Dataset):
-    def __len__(self):
-        return 9
-
-    def __getitem__(self, index):
-        while index == 2:
-            signal.pause()
-        return index
 
 
 def _holding(directory):
@@ -88,9 +81,18 @@ def test_readers_work_beside_a_live_writer(tmp_path, warned):
             load(tmp_path, state)
             seen.append(count_in(state))
             assert seen[-1] >= listed
-            for command in ("ls", "show", "verify"):
-                assert keepstep(command, tmp_path).code == 0
+            assert keepstep("ls", tmp_path).code == keepstep("show", tmp_path).code == 0
+            verified = keepstep("verify", tmp_path, "--json").json
+            assert verified["ok"] and verified["checkpoints"]
         assert seen == sorted(seen) and warned() == []
     finally:
         child.signal_group(signal.SIGKILL)
         child.finish()
+
+
+def test_a_job_whose_folder_was_taken_away_does_not_write_into_its_successors(tmp_path):
+    with pytest.raises(KeepstepError, match="in use"), ExitStack() as second:  # noqa: SIM117
+        with Run(tmp_path / "run", {}, every=None):
+            shutil.move(tmp_path / "run", tmp_path / "moved")
+            successor = second.enter_context(Run(tmp_path / "run", {}, every=None))
+    assert successor.resumed_from is None and steps_in(tmp_path / "run") == []

@@ -1,6 +1,7 @@
 """Jobs to be cut off at any call, and what must hold of their folder afterwards."""
 
 import re
+import shutil
 from unittest import mock
 
 import torch
@@ -67,7 +68,8 @@ class FallBack(Job):
 
     def prepare(self, root):
         super().prepare(root)
-        count_to(root / "run", 4, self.size, keep=Last(9))
+        count_to(root / "run", 3, self.size, keep=Last(9))
+        shutil.copytree(root / "run/step-000000003", root / "run/step-000000004")
         file = root / "run/step-000000003/b.safetensors"
         flip(file, 8 * file.stat().st_size - 1)
         (root / "run/step-000000004/manifest.json").rename(root / "run/step-000000004/pending.json")
@@ -99,6 +101,21 @@ class RollBack(Job):
         assert len(list(root.rglob("manifest.json"))) == 3
 
 
+class RollForward(RollBack):
+    """Back to a checkpoint that a rollback has set aside, when all that are left are later."""
+
+    foreign = None
+
+    def prepare(self, root):
+        count_to(root / "run", 2, self.size)
+        count_to(root / "run", 4, self.size, resume=1)
+
+    def run(self, root):
+        self.allowed = {2, 3, 4}
+        with Run(root / "run", counter(self.size), resume=2):
+            self.allowed = {2}
+
+
 class Overwrite(Job):
     def prepare(self, root):
         save(root / "one", {"x": [torch.full((self.size,), 1)], "old": [torch.ones(1)]})
@@ -114,4 +131,4 @@ class Overwrite(Job):
         assert len(list((root / "one").iterdir())) == 2
 
 
-JOBS = [FirstSave, SaveAndPrune, FallBack, RollBack, Overwrite]
+JOBS = [FirstSave, SaveAndPrune, FallBack, RollBack, RollForward, Overwrite]

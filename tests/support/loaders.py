@@ -1,6 +1,7 @@
 """Datasets, samplers and loaders as people write them, and a script that trains on one."""
 
 import random
+import signal
 
 import numpy as np
 import torch
@@ -246,3 +247,13 @@ class Trainer:
     def load_state_dict(self, state):
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
+
+
+class Stuck(Dataset):
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        while index == 2:
+            signal.pause()
+        return index

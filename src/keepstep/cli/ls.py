@@ -7,19 +7,27 @@ from keepstep.cli.output import JsonOption, PathArgument
 from keepstep.engine import audit, catalog
 from keepstep.engine.catalog import Checkpoint
 from keepstep.engine.reader import read_manifest
+from keepstep.errors import CorruptCheckpointError
 from keepstep.storage.local import LocalStorage
 
 
 def ls(path: PathArgument, as_json: JsonOption = False) -> None:
     """List a run's checkpoints, oldest first."""
     storage = LocalStorage(path, "PATH")
+    damaged: dict[str, str] = {}
     if audit.checkpoint_folders(storage) == [""]:
         found = [Checkpoint.of(read_manifest(storage, ""), storage.root)]
     else:
-        found = catalog.checkpoints(storage.root)
+        found, damaged = catalog.survey(storage)
     if as_json:
         output.say_json([output.as_json(checkpoint) for checkpoint in found])
-        return
+    else:
+        _say(storage, found)
+    if damaged:
+        raise CorruptCheckpointError("\n".join(damaged.values()))
+
+
+def _say(storage: LocalStorage, found: list[Checkpoint]) -> None:
     if found:
         heading = ("step", "epoch", "size", "saved", "reason", "folder", "")
         output.say_table([heading, *map(_row, found)], right=(0, 1, 2))

@@ -10,6 +10,7 @@ from keepstep.cli import output
 from keepstep.cli.output import JsonOption, PathArgument
 from keepstep.engine import audit
 from keepstep.engine.audit import Finding
+from keepstep.engine.catalog import RELISTINGS
 from keepstep.engine.reader import read_manifest
 from keepstep.errors import KeepstepError
 from keepstep.storage.base import Storage
@@ -19,8 +20,13 @@ from keepstep.storage.local import LocalStorage
 def verify(path: PathArgument, as_json: JsonOption = False) -> None:
     """Check every byte against its checksum. Exits with 1 on damage, 2 if it could not tell."""
     storage = LocalStorage(path, "PATH")
-    folders = audit.checkpoint_folders(storage)
-    checkpoints = _check_with_progress(storage, folders)
+    checkpoints = audit.check_nothing_is_missing(storage)
+    for _ in range(RELISTINGS):
+        folders = audit.checkpoint_folders(storage, may_be_none=bool(checkpoints))
+        checked = _check_with_progress(storage, folders)
+        if checked or not folders:  # Otherwise a live writer has replaced them all meanwhile.
+            break
+    checkpoints += checked
     launches = list(audit.check_history(storage, _last_launch(storage, folders)))
     problems = [finding for finding in (*checkpoints, *launches) if finding.status != "ok"]
     if as_json:

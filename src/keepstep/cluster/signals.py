@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 _listening: list[StopSignals] = []
+_flags: dict[str, Any] = {}
 _forking = threading.local()
 
 
@@ -22,6 +24,7 @@ class StopSignals:
     def __init__(self, on_signal: Callable[[], None]) -> None:
         self.received: signal.Signals | None = None
         self._on_signal = on_signal
+        self._on_child: Any = None
         self._interrupted = False
         self._earlier: dict[signal.Signals, Any] = {}
 
@@ -32,17 +35,28 @@ class StopSignals:
         for number in STOP_SIGNALS:
             earlier = signal.signal(number, self._handle)
             self._earlier[number] = signal.SIG_DFL if earlier is None else earlier
+        if callable(earlier := signal.getsignal(signal.SIGCHLD)):
+            self._earlier[signal.SIGCHLD] = self._on_child = earlier
+            signal.signal(signal.SIGCHLD, self._handle)
         _listening.append(self)
+        _publish()
 
     def restore(self) -> None:
         if self in _listening:
             _listening.remove(self)
+            _publish()
         while self._earlier:
             number, earlier = self._earlier.popitem()
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, earlier)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGCHLD:
+            # torch raises here when a loader worker dies. One that was started before the run
+            # dies of the same signal as the job, and must not cost the step in hand.
+            with suppress(*([RuntimeError] if self.received else [])):
+                self._on_child(number, frame)
+            return
         if number == signal.SIGINT:
             if self._interrupted:
                 raise KeyboardInterrupt
@@ -68,26 +82,41 @@ def held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def obey_only(parent: int) -> None:
-    """In a helper process: outlive stop signals, except a SIGTERM that ``parent`` sends.
+def listening_flag() -> Any:
+    """Shared memory that tells helper processes whether this one listens."""
+    if _flags.get("pid") != os.getpid():
+        _flags.update(pid=os.getpid(), flag=multiprocessing.RawValue("b", is_listening()))
+    return _flags["flag"]
+
+
+def outlive_signals(trainer_listens: Any) -> None:
+    """In a helper process: leave stop signals to the trainer, for as long as that listens.
 
     Schedulers signal every process of a job, and the trainer needs its helpers to finish the
-    step. The parent's own SIGTERM is how ``multiprocessing`` ends them, so that must still work.
+    step. Later, SIGTERM is how ``multiprocessing`` ends them, so it must work again. Handlers
+    are used because a blocked or ignored signal would pass on to programs that the helper starts.
     """
-    if not hasattr(signal, "sigwaitinfo"):  # macOS cannot tell who sent a signal.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        return
+    parent, (heard, wake) = os.getppid(), os.pipe()
 
-    def watch() -> None:
-        while True:
-            info = signal.sigwaitinfo(STOP_SIGNALS)
-            if info.si_signo == signal.SIGTERM and info.si_pid == parent:
+    def watch() -> None:  # A thread, as the helper itself may be stuck outside Python.
+        while number := os.read(heard, 1):
+            if number[0] == signal.SIGTERM and not (
+                trainer_listens.value and os.getppid() == parent
+            ):
                 os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, frame: None)
+        signal.siginterrupt(number, False)
     threading.Thread(target=watch, name="keepstep-signals", daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _publish() -> None:
+    if _flags.get("pid") == os.getpid():
+        _flags["flag"].value = is_listening()
 
 
 def _before_fork() -> None:

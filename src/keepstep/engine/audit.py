@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from keepstep.engine import catalog, history
 from keepstep.engine.reader import Stored
-from keepstep.engine.recovery import committed_folders
+from keepstep.engine.recovery import committed_folders, missing_checkpoint
 from keepstep.errors import (
     CorruptCheckpointError,
+    KeepstepError,
     NoCheckpointError,
     StorageError,
     UnsupportedCheckpointError,
@@ -28,13 +30,13 @@ class Finding:
     problem: str | None = None
 
 
-def checkpoint_folders(storage: Storage) -> list[str]:
+def checkpoint_folders(storage: Storage, may_be_none: bool = False) -> list[str]:
     """A run's checkpoints; or ``""`` if the storage is itself a checkpoint."""
     if found := committed_folders(storage):
         return found
     if catalog.was_committed(storage, ""):
         return [""]
-    if history.numbers(storage):
+    if may_be_none or history.numbers(storage):
         return []
     raise NoCheckpointError(f"{storage.locate('')} is neither a keepstep run nor a checkpoint")
 
@@ -56,6 +58,17 @@ def check_checkpoint(
         return finding
     pruned = not opened[0].is_current() if opened else not catalog.is_damaged(storage, folder)
     return None if pruned else finding
+
+
+def check_nothing_is_missing(storage: Storage) -> list[Finding]:
+    record = None
+    with suppress(KeepstepError):  # check_history reports that.
+        for number in history.numbers(storage)[-1:]:
+            record = history.read(storage, number)
+    if record is None and history.numbers(storage):
+        return []
+    problem = missing_checkpoint(storage, record)
+    return [Finding(storage.locate(""), "damaged", problem)] if problem else []
 
 
 def check_history(storage: Storage, at_least: int) -> Iterator[Finding]:

@@ -19,6 +19,8 @@ from keepstep.storage.local import LocalStorage
 
 SET_ASIDE = "set-aside"
 UNDONE = "undone"
+OWN_STEM = "_run"
+"""Each checkpoint of a run has a file of this name, by which one with no manifest is known."""
 RELISTINGS = 20
 """How often a reader starts over when a live writer removes what it was reading."""
 
@@ -62,13 +64,13 @@ def checkpoints(directory: str | os.PathLike[str]) -> list[Checkpoint]:
     """
     storage = LocalStorage(directory)
     with storage_errors(f"could not list {storage.root}"):
-        found, damaged = _survey(storage)
+        found, damaged = survey(storage)
     for problem in damaged.values():
         warn(f"{problem}, so that checkpoint is not listed")
     return found
 
 
-def _survey(storage: Storage) -> tuple[list[Checkpoint], dict[str, str]]:
+def survey(storage: Storage) -> tuple[list[Checkpoint], dict[str, str]]:
     """The checkpoints with a sound manifest, and for each other folder what is wrong."""
     for _ in range(RELISTINGS):
         found, damaged, settled = [], {}, True
@@ -104,6 +106,8 @@ def was_committed(storage: Storage, folder: str) -> bool:
         present = storage.list(folder)
         if MANIFEST in present:
             return True
+        if folder:
+            return PENDING not in present and OWN_STEM + SUFFIX in present
         return PENDING not in present and any(file.endswith(SUFFIX) for file in present)
 
     # A listing is not atomic: one taken during a rename may show neither name.

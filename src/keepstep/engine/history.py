@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import re
+import typing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,8 @@ class Record:
     recovery_time: float | None = None
     """From the start of the process to the end of its first step. None until then."""
     timings: Timings = field(default_factory=Timings)
+    durable_step: int | None = None
+    """The step of the run's newest checkpoint, at the last heartbeat."""
     saves: int = 0
     bytes_written: int = 0
     stall_total: float = 0.0
@@ -110,16 +112,13 @@ def read(storage: Storage, number: int) -> Record:
     return record
 
 
-def latest(storage: Storage, at_least: int = 0) -> tuple[int, Record | None]:
+def latest(storage: Storage) -> tuple[int, Record | None]:
     """The highest number in use, and the newest record that can be read.
 
-    ``at_least`` is a launch known to have taken place. History only tunes the interval, so
-    damage to it is warned of, and never stops a run.
+    History only tunes the interval, so damage to it is warned of, and never stops a run.
     """
     present = numbers(storage)
-    highest = max([at_least, *present])
-    for number in (highest, highest + 1):
-        storage.remove(draft_of(name_of(number)))
+    highest = max(present, default=0)
     newest, number, checked = None, highest, 0
     while number and (newest is None or checked < _RECORDS_CHECKED):
         checked += 1
@@ -134,19 +133,32 @@ def latest(storage: Storage, at_least: int = 0) -> tuple[int, Record | None]:
     return highest, newest
 
 
+def next_number(storage: Storage, highest: int, known: int) -> int:
+    """The number of a new launch. ``known`` is one that a checkpoint says took place."""
+    if known > highest:
+        where = storage.locate(name_of(known))
+        warn(f"{where} is missing. The estimate of the failure rate does without that launch")
+    highest = max(highest, known)
+    for number in (highest, highest + 1):
+        storage.remove(draft_of(name_of(number)))
+    return highest + 1
+
+
 def _build(kind: Any, members: dict[str, Any]) -> Any:
     """Fields that a later release added are ignored; those of this one must be as declared."""
-    values = {}
-    for declared in dataclasses.fields(kind):
-        value, accepted = members[declared.name], str(declared.type)
-        if type(value).__name__.replace("NoneType", "None") not in accepted and not (
-            type(value) is int and "float" in accepted
-        ):
-            raise TypeError(f"{declared.name} is not {accepted}")
-        for number in value if type(value) is tuple else [value]:
-            if (type(value) is tuple or type(number) in (int, float)) and not (
-                0 <= number < math.inf and number < 2**63
-            ):
-                raise ValueError(f"{declared.name} is out of range")
-        values[declared.name] = value
-    return kind(**values)
+    hints = typing.get_type_hints(kind)
+    for name, hint in hints.items():
+        if not _conforms(members[name], hint):
+            raise ValueError(f"{name} is not a valid {hint}")
+    return kind(**{name: members[name] for name in hints})
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    options = typing.get_args(hint)
+    if typing.get_origin(hint) is tuple:
+        return all(_conforms(member, options[0]) for member in value)
+    if options:
+        return any(_conforms(value, option) for option in options)
+    if hint in (int, float):
+        return type(value) in (int, hint) and 0 <= value < 2**63
+    return type(value) is hint

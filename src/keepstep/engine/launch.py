@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 
-from keepstep._log import WarnOnce, notice
+from keepstep._log import WarnOnce, notice, warn
 from keepstep.cluster.signals import StopSignals
 from keepstep.engine import catalog, commit, history, recovery
 from keepstep.engine.arena import CopyIn
@@ -65,15 +65,18 @@ class Launch:
         self._stopped = False
         self._had_metrics = False
         with storage_errors(f"cannot use {storage.root} as a run's directory"), ExitStack() as undo:
-            recovery.check_resume(storage, settings.resume)
+            if not storage.list(""):  # A launch that is refused leaves no folder behind.
+                recovery.check_resume(storage, settings.resume)
             storage.make_folder("")
             self._lock = FolderLock(storage.root)
             undo.callback(self._lock.release)
+            highest, before = history.latest(storage)
+            recovery.report_missing(storage, before, settings.resume)
             for folder in catalog.folders(storage):
                 commit.tidy(storage, folder)
             self._stored = recovery.resume_run(storage, settings.resume, restore)
             self.resumed = self._stored.manifest.summary if self._stored else None
-            self._heartbeat = self._record_start(storage)
+            self._heartbeat = self._record_start(storage, highest, before)
             undo.pop_all()
         self._unscored = set(settings.retention.metrics)
         self._first_step = 0
@@ -81,8 +84,9 @@ class Launch:
         self.past = past = self._heartbeat.record.past
         timings = self._heartbeat.record.timings
         self._pacer = Pacer(settings.policy, clock, timings, past.failures, past.uptime)
-        writer = Writer(storage, settings.retention, clock, self._attend)
+        writer = Writer(storage, settings.retention, clock, self._lock.confirm, self._attend)
         self._saver = Saver(writer, self._pacer, clock, encode, copy_in, settings.max_failed_saves)
+        self._saver.durable_step = self._heartbeat.record.durable_step
         self.between_steps = self._pacer.between_steps
         self._signals.listen()
 
@@ -109,13 +113,21 @@ class Launch:
     def requested(self) -> bool:
         return self._request is not None
 
+    @property
+    def signalled(self) -> bool:
+        return self._signals.received is not None
+
     def drop_request(self) -> None:
         self._request = None
 
-    def boundary(self, where: Where, *, epoch_ended: bool = False, poor: bool = False) -> None:
+    def boundary(
+        self, where: Where, *, epoch_ended: bool = False, before_tail: bool | None = None
+    ) -> None:
         """Save if anything asks for it. Raises ``Preempted`` if it is time to stop.
 
-        At a ``poor`` boundary, a save that is tied to no particular step waits for the next one.
+        ``before_tail`` says whether the loop's last step is done; None if that is not known. A
+        resume from there would run the tail without the variables that steps set, so a save that
+        is tied to no particular step waits for the next boundary.
         """
         began, (step, epoch, _) = self._clock.now(), where
         self._attention = False
@@ -124,26 +136,26 @@ class Launch:
             self._stepped = True
             self._heartbeat.note(step=step, recovery_time=began - self._born)
             self._heartbeat.beat()
-        if self._signals.received is None:
+        if not self.signalled:
             self._saver.poll()
-        due = self._stepped and self._pacer.due(step, self._saver.writer.busy, poor)
+        due = self._stepped and self._pacer.due(step, self._saver.writer.busy, bool(before_tail))
         milestone = step >= self._next_milestone or (
             epoch_ended and self._settings.retention.is_milestone_epoch(epoch)
         )
-        if self._stop_cause() is not None:
+        if self._must_stop(gap_ahead=before_tail is not False):
             self._stop(where)
         if self.requested or milestone or due:
             reason = "request" if self.requested else "milestone" if milestone else "interval"
             self._save(where, reason)
         elif first_step:
             self._saver.prepare()
-        self._pacer.wake_by(min(self._saver.retry_at, self._stop_time()))
+        self._pacer.wake_by(min(self._saver.retry_at, self._stop_time(gap_ahead=True)))
         self._note_progress(step)
         self._pacer.exclude(self._clock.now() - began)
 
     def stop_if_asked(self, step: int) -> None:
         """For while nothing has changed since the resume, so that there is nothing to save."""
-        if self._stop_cause() is not None:
+        if self._must_stop(gap_ahead=False):
             raise self._preempted(step)
 
     def withdraw_resumed(self) -> bool:
@@ -170,7 +182,7 @@ class Launch:
         if save:
             self._save(where, "end", last=True)
         self._saver.wait()
-        if self._signals.received is not None:
+        if self.signalled:
             raise self._preempted(where[0])
 
     def close(self, step: int, error: BaseException | None, *, record_exit: bool = False) -> None:
@@ -185,6 +197,13 @@ class Launch:
                 self._saver.finish()
         if record_exit and error is None:
             self._heartbeat.record_exit()
+        if (received := self._signals.received) and not self._stopped:
+            if error is None:
+                raise self._preempted(step)
+            if not isinstance(error, KeyboardInterrupt):
+                warn(
+                    f"{received.name} came, but {type(error).__name__} left the block before a save"
+                )
 
     def stats(self) -> dict[str, float]:
         timings, conditions = self._pacer.timings(), self._pacer.conditions()
@@ -200,12 +219,17 @@ class Launch:
         }
         return {name: value for name, value in known.items() if value is not None}
 
-    def _record_start(self, storage: LocalStorage) -> Heartbeat:
-        highest, before = history.latest(storage, self.resumed.launch if self.resumed else 0)
+    def _record_start(
+        self, storage: LocalStorage, highest: int, before: Record | None
+    ) -> Heartbeat:
+        step = self.resumed.step if self.resumed else None
         record = Record(
-            number=highest + 1,
+            number=history.next_number(
+                storage, highest, self.resumed.launch if self.resumed else 0
+            ),
             follows=before.number if before else 0,
-            resumed_from=self.resumed.step if self.resumed else None,
+            resumed_from=step,
+            durable_step=step,
             timings=before.timings if before else Timings(),
             past=history.fold(before, this_process()) if before else Past(),
         )
@@ -235,26 +259,26 @@ class Launch:
         self._heartbeat.note(
             step=step,
             timings=self._pacer.timings(),
+            durable_step=saver.durable_step,
             saves=saver.saves,
             bytes_written=saver.bytes_written,
             stall_total=saver.stall_total,
         )
 
-    def _stop_time(self) -> float:
+    def _stop_time(self, gap_ahead: bool) -> float:
         """The last moment, on the clock, at which going on to another boundary is safe."""
         if self._settings.end_time is None:
             return math.inf
         timings = self._pacer.timings()
         write = timings.write_time or self._saver.size / _ASSUMED_BYTES_PER_SECOND
+        wait = max(self._pacer.longest_step(), timings.longest_gap * gap_ahead)
         # Two writes, as one may be under way; and half as much again for bad luck.
-        needed = 1.5 * (self._pacer.longest_wait() + (timings.stall or 0) + 2 * write)
+        needed = 1.5 * (wait + (timings.stall or 0) + 2 * write)
         left = self._settings.end_time - self._clock.unix()
         return self._clock.now() + left - needed - _SECONDS_TO_EXIT
 
-    def _stop_cause(self) -> str | None:
-        if self._signals.received is not None:
-            return self._signals.received.name
-        return "the deadline" if self._stop_time() <= self._clock.now() else None
+    def _must_stop(self, gap_ahead: bool) -> bool:
+        return self.signalled or self._stop_time(gap_ahead) <= self._clock.now()
 
     def _stop(self, where: Where) -> None:
         self._save(where, "preemption" if self._signals.received else "deadline", last=True)

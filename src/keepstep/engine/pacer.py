@@ -34,6 +34,8 @@ class Timings:
     excess: float | None = None
     """What the steps that overlap a background write lose, together."""
     write_time: float | None = None
+    longest_gap: float = 0.0
+    """Between two steps, of late: an epoch's tail or head."""
 
     @property
     def save_cost(self) -> float | None:
@@ -70,7 +72,7 @@ class Pacer:
         """The time since the last save that was spent between steps."""
         self._quiet_at_save = 0
         self._saves_without_quiet = 0
-        self._gaps: deque[float] = deque([0.0], maxlen=8)
+        self._gaps: deque[float] = deque([timings.longest_gap], maxlen=8)
         self._review_step = 0.0
         self._review_time = math.inf
 
@@ -170,9 +172,8 @@ class Pacer:
         if step_time is None or self._saves_without_quiet > 2 * _SAVES_PER_PROBE:
             step_time = self._busy.value() or step_time
         excess = self._excess.value()
-        return Timings(
-            step_time, self._stall.value(), excess and max(0.0, excess), self._write.value()
-        )
+        excess = excess and max(0.0, excess)
+        return Timings(step_time, self._stall.value(), excess, self._write.value(), max(self._gaps))
 
     def conditions(self) -> Conditions | None:
         timings = self.timings()
@@ -187,11 +188,10 @@ class Pacer:
             uptime=max(0.0, self._now() - self._up_since),
         )
 
-    def longest_wait(self) -> float:
-        """How long the next boundary may be in coming, going by the recent ones."""
+    def longest_step(self) -> float:
+        """Of the recent ones."""
         overlapped = self._overlap[-1] if self._overlap else 0.0
-        recent = self._quiet.longest_recent(), self._busy.longest_recent(), overlapped
-        return max(*recent, *self._gaps)
+        return max(self._quiet.longest_recent(), self._busy.longest_recent(), overlapped)
 
     def _needs_quiet(self, conditions: Conditions) -> bool:
         """What a write costs shows only beside steps that no write overlaps."""

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from keepstep._log import notice, warn
 from keepstep.engine import catalog
+from keepstep.engine.history import Record
 from keepstep.engine.reader import Stored
 from keepstep.errors import CorruptCheckpointError, KeepstepError, NoCheckpointError, storage_errors
 from keepstep.format.manifest import MANIFEST
@@ -28,7 +29,13 @@ class _Choice(Generic[T]):
 
 
 def committed_folders(storage: Storage) -> list[str]:
-    return [f for f in catalog.folders(storage) if catalog.was_committed(storage, f)]
+    """Oldest first. Listed again if a live writer has replaced the newest meanwhile."""
+    for _ in range(catalog.RELISTINGS):
+        listed = catalog.folders(storage)
+        found = [folder for folder in listed if catalog.was_committed(storage, folder)]
+        if found[-1:] == listed[-1:] or catalog.folders(storage) == listed:
+            break
+    return found
 
 
 def check_resume(storage: Storage, resume: Resume) -> list[str]:
@@ -55,7 +62,8 @@ def check_resume(storage: Storage, resume: Resume) -> list[str]:
         steps = sorted({catalog.position(folder)[0] for folder in present})
         shown = ", ".join(map(str, steps[-20:])) or "none"
         raise NoCheckpointError(
-            f"resume={resume}, but {where} has no checkpoint at that step. Its newest: {shown}"
+            f"resume={resume}, but {where} has no checkpoint at that step. Its newest: {shown}. "
+            'To go on from those, give resume="auto"'
         )
     return wanted
 
@@ -77,13 +85,14 @@ def resume_run(
         return stored
 
     choice = _choose(storage, candidates, restored)
+    stored = choice.result
+    if stored.folder.startswith(catalog.SET_ASIDE):  # It returns before any other leaves.
+        returned = catalog.new_folder(storage, int(resume))
+        storage.rename(stored.folder, returned)
+        stored.moved_to(returned)
     present = committed_folders(storage)
-    if choice.folder in present:
-        later = present[present.index(choice.folder) + 1 :]
-    else:
-        later = [folder for folder in present if catalog.position(folder)[0] > int(resume)]
     # Newest first: a crash half-way leaves a shorter line, not one with a hole.
-    for folder in reversed(later):
+    for folder in reversed(present[present.index(stored.folder) + 1 :]):
         if problem := choice.damaged.get(folder) or choice.diverged.get(folder):
             why = "damaged" if folder in choice.damaged else "diverged"
             moved = catalog.set_aside(storage, folder, why)
@@ -91,11 +100,37 @@ def resume_run(
         else:
             moved = catalog.set_aside(storage, folder, catalog.UNDONE)
             notice(f"rolling back: {folder} is now {moved}")
-    if choice.folder not in present:
-        returned = catalog.new_folder(storage, int(resume))
-        storage.rename(choice.folder, returned)
-        choice.result.moved_to(returned)
-    return choice.result
+    return stored
+
+
+def missing_checkpoint(storage: Storage, record: Record | None) -> str | None:
+    """What shows that a checkpoint newer than any that is here has gone, as in a purge.
+
+    ``record`` is the latest launch's, read before this is called.
+    """
+    if record is not None and record.durable_step is not None:
+        name, present = catalog.name(record.durable_step), committed_folders(storage)
+        is_here = bool(present) and catalog.position(present[-1])[0] >= record.durable_step
+        if not is_here and not any(f.startswith(name) for f in storage.list(catalog.SET_ASIDE)):
+            return f"{storage.locate(name)} was saved, and its files are missing"
+    for folder in catalog.folders(storage)[-1:]:
+        # Only a launch leaves an empty folder behind, and each launch leaves a record first.
+        if not storage.list(folder) and (storage.is_link(folder) or record is None):
+            return f"the files of {storage.locate(folder)} are missing"
+    return None
+
+
+def report_missing(storage: Storage, record: Record | None, resume: Resume) -> None:
+    """Raise if folders of checkpoints are left and none holds one. Otherwise it may be meant."""
+    problem = missing_checkpoint(storage, record) if resume in ("auto", "must") else None
+    if problem is None:
+        return
+    if catalog.folders(storage) and not committed_folders(storage):
+        raise CorruptCheckpointError(
+            f"{problem}, and there is no other checkpoint. Put it back, or start afresh with "
+            'a new directory or resume="never"'
+        )
+    warn(f"{problem}; going on without it")
 
 
 def withdraw(storage: Storage, folder: str) -> bool:
@@ -137,9 +172,10 @@ def _read_once(storage: Storage, use: Callable[[Stored], T]) -> T:
 
     if candidates := committed_folders(storage):
         choice = _choose(storage, candidates, guarded)
-        for folder, problem in {**choice.damaged, **choice.diverged}.items():
-            if catalog.was_committed(storage, folder):
-                warn(f"{problem}; using {choice.folder}")
+        if not all(catalog.was_committed(storage, folder) for folder in choice.damaged):
+            raise _Overtaken  # What replaced it is newer than the one fallen back to.
+        for problem in (*choice.damaged.values(), *choice.diverged.values()):
+            warn(f"{problem}; using {choice.folder}")
         return choice.result
     if catalog.was_committed(storage, ""):
         return guarded(Stored(storage, ""))
@@ -165,8 +201,9 @@ def _choose(storage: Storage, candidates: Sequence[str], use: Callable[[Stored],
             if accept_diverged:
                 warn(f"{diverged[folder]}, and is used as there is no healthy one to choose")
             return _Choice(folder, result, damaged, {} if accept_diverged else diverged)
+    among = "" if set(candidates) >= set(committed_folders(storage)) else " at that step"
     problems = "".join(f"\n  {problem}" for problem in list(damaged.values())[:10])
     raise CorruptCheckpointError(
-        f"{storage.locate('')} has no usable checkpoint:{problems}\n"
-        "Nothing was moved or deleted. Put back a copy, or give a new directory to start afresh"
+        f"{storage.locate('')} has no usable checkpoint{among}:{problems}\n"
+        "Nothing was moved or deleted. Put back a copy, or choose another step or directory"
     )

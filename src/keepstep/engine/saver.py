@@ -28,6 +28,7 @@ class Saver:
         copy_in: CopyIn,
         max_failed_saves: int,
     ) -> None:
+        self.durable_step: int | None = None
         self.saves = 0
         self.bytes_written = 0
         self.stall_total = 0.0
@@ -58,6 +59,8 @@ class Saver:
         waiting_since = self._now()
         self.writer.join()
         self._collect(may_raise=not last)
+        if self._failed is not None and not last:
+            self._rescue(self._failed.snapshot.summary)
         began = self._now()
         encoded = self._encode()
         self._failed, self.retry_at = None, math.inf  # Its memory is about to be reused.
@@ -91,6 +94,15 @@ class Saver:
         self._arena.release()
         self._failed = None
 
+    def _rescue(self, failed: Summary) -> None:
+        """A newer checkpoint is no substitute for a milestone or a scored one: try it once more."""
+        if failed.metrics or failed.reason == "milestone":
+            self._retry()
+            self.writer.join()
+            self._collect(may_raise=False)
+            if self._failed is not None:
+                warn(f"the checkpoint of step {failed.step} is given up, for a newer one")
+
     def _retry(self) -> None:
         if self._failed is not None:
             self.writer.submit(self._failed.snapshot)
@@ -103,6 +115,7 @@ class Saver:
         if outcome.error is None:
             self._pacer.written(outcome.seconds)
             self._failed_in_a_row = 0
+            self.durable_step = outcome.snapshot.summary.step
             self.saves += 1
             self.bytes_written += self.size
             return

@@ -31,11 +31,17 @@ class Writer:
     """Runs one job at a time. All its methods are for the training thread."""
 
     def __init__(
-        self, storage: Storage, retention: Retention, clock: Clock, on_done: Callable[[], None]
+        self,
+        storage: Storage,
+        retention: Retention,
+        clock: Clock,
+        confirm_lock: Callable[[], None],
+        on_done: Callable[[], None],
     ) -> None:
         self._storage = storage
         self._retention = retention
         self._now = clock.now
+        self._confirm_lock = confirm_lock
         self._on_done = on_done
         self._thread: threading.Thread | None = None
         self._idle = threading.Event()
@@ -91,6 +97,7 @@ class Writer:
     def _write(self, snapshot: Snapshot) -> None:
         began, failure = self._now(), None
         try:
+            self._confirm_lock()
             folder = catalog.new_folder(self._storage, snapshot.summary.step)
             manifest = commit.write(self._storage, folder, snapshot, amend=self._inherit_metrics)
             self._known[folder] = written = Checkpoint.of(manifest, self._storage.locate(folder))

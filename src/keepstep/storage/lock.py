@@ -24,6 +24,16 @@ class FolderLock:
         self._folder = folder
         self._path = os.path.join(folder, LOCK)
         self._descriptor: int | None = None
+        self._take()
+
+    def confirm(self) -> None:
+        """Lock anew if the folder was removed or moved meanwhile. Raises if another job has."""
+        if self._descriptor is None or not self._is_in_place(self._descriptor):
+            self._close()
+            os.makedirs(self._folder, exist_ok=True)
+            self._take()
+
+    def _take(self) -> None:
         _held.add(self)
         try:
             while not self._acquire():

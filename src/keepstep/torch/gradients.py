@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from keepstep.torch.optimizers import parameters_of
 from keepstep.torch.state import State, kind_of
 
 
@@ -60,10 +61,6 @@ def restore_gradients(state: State, saved: Mapping[str, Mapping[str, Any]]) -> N
                 parameter.grad = pending[index].to(parameter.device)
             else:
                 parameter.grad = torch.zeros_like(parameter) if index in spent else None
-
-
-def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def optimizers_in(state: State) -> dict[str, Optimizer]:

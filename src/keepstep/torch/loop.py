@@ -197,9 +197,9 @@ class Loop:
         self._launch.between_steps()
         if self._arrived is None:
             self.batch = 0
-            self._launch.boundary(self.where())
+            self._launch.boundary(self.where(), before_tail=False)
 
-    def _count(self, items: Iterable[Any], was_last: Callable[[], bool]) -> Iterator[Any]:
+    def _count(self, items: Iterable[Any], was_last: Callable[[], bool | None]) -> Iterator[Any]:
         token = self._open_steps = object()
         launch = self._launch
         try:
@@ -210,13 +210,18 @@ class Loop:
                 self.step += 1
                 self.batch += 1
                 if launch.step(self.step):
-                    # After the last step a resume would run the tail without the steps' variables.
-                    launch.boundary(self.where(), poor=was_last())
+                    launch.boundary(self.where(), before_tail=self._is_tail_next(was_last()))
         except BaseException as error:
+            if self._open_steps is token and launch.signalled and self._feeds.lost_a_worker(error):
+                launch.boundary(self.where())
             if self._open_steps is token:
                 self._break_steps(counts=isinstance(error, GeneratorExit))
             raise
         self._close_steps(broken=False)
+
+    def _is_tail_next(self, was_last: bool | None) -> bool | None:
+        may_break = bool(self._broke_at) and self._broke_at[-1] >= 0
+        return None if may_break and not was_last else was_last
 
     def _close_steps(self, broken: bool) -> None:
         self._open_steps, self._last_pass_broken = None, broken

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,10 @@ FORMS = "parameter_forms"
 def is_standard(value: object) -> bool:
     """Whether ``value`` is an optimizer with torch's own layout of state."""
     return isinstance(value, Optimizer) and type(value).state_dict is Optimizer.state_dict
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def parameters_by_name(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -88,8 +88,8 @@ class Replay:
         usual = set(self.target.broke_at)
         if self.target.loop == "batches" and len(usual) == 1 and 0 < (limit := min(usual)) < steps:
             self._restorer.inexact(
-                f"this loop used to be left after {limit} steps, and has now taken {steps}. A count "
-                "from enumerate, islice or zip starts over on a resume: use run.batch"
+                f"this loop used to be left after {limit} steps, and has now taken {steps}. A "
+                "count from enumerate, islice or zip starts over on a resume: use run.batch"
             )
 
     def give_up(self) -> None:

@@ -14,6 +14,7 @@ import torch
 from keepstep._arguments import whole, wrong
 from keepstep._log import notice, warn
 from keepstep.cluster.deadline import Deadline
+from keepstep.engine.catalog import OWN_STEM
 from keepstep.engine.clock import Clock
 from keepstep.engine.launch import Launch
 from keepstep.engine.recovery import read_newest
@@ -39,8 +40,6 @@ from keepstep.torch.tensors import TorchEncoder
 from keepstep.torch.watch import OptimizerWatch
 
 T = TypeVar("T")
-
-_OWN_FILE = "_run"
 
 
 class Run:
@@ -299,7 +298,7 @@ class Run:
         }
         encoded = encode(self._state)
         self._drift.check(encoded)
-        encoder = TorchEncoder(encoded.leaves, encoded.leaves.new_file(_OWN_FILE), shared=True)
+        encoder = TorchEncoder(encoded.leaves, encoded.leaves.new_file(OWN_STEM), shared=True)
         tree = {name: encoder.encode(part, (name,)) for name, part in own.items()}
         return replace(encoded, ranks=({**tree, "vars": encoder.encode(self._vars, (VARS,))},))
 

@@ -83,7 +83,10 @@ def encode(state: State) -> Encoded:
     leaves, objects = Leaves(), {}
     parameters = optimizers.parameters_by_name(state)
     names = {id(parameter): name for name, parameter in reversed(parameters.items())}
-    addresses = {p.data_ptr() for p in parameters.values() if is_dense(p) and _is_trained(p)}
+    trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
+    for optimizer in filter(optimizers.is_standard, state.values()):
+        trained += (p for p in optimizers.parameters_of(optimizer) if not p.requires_grad)
+    addresses = {parameter.data_ptr() for parameter in trained if is_dense(parameter)}
     shared = None
     for name, value in state.items():
         kind = kind_of(value)
@@ -120,7 +123,3 @@ def content_hash(value: Any) -> str:
     tree = TorchEncoder(leaves, leaves.new_file("value")).encode(value, ("value",))
     parts = [(leaf.spec, digest(bytes_of(leaf.source))) for leaf in leaves.by_name.values()]
     return digest(json.dumps([tree, parts]).encode())
-
-
-def _is_trained(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)

@@ -14,7 +14,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from keepstep._log import WarnOnce
-from keepstep.torch.gradients import Gradients, held_by, parameters_of
+from keepstep.torch.gradients import Gradients, held_by
+from keepstep.torch.optimizers import parameters_of
 from keepstep.torch.state import State, addresses_in
 from keepstep.torch.tensors import is_dense
 

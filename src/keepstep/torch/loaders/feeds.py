@@ -93,9 +93,17 @@ class Feeds:
         self._note_pass(loader)
         return feed.resume(loader, place, taken, same)
 
-    def gave_last_batch(self) -> bool:
+    def gave_last_batch(self) -> bool | None:
+        """None if the loader does not tell its length."""
         feed = self._open
-        return feed is not None and (feed.exhausted or feed.taken == feed.length)
+        if feed is None or feed.exhausted:
+            return True
+        return None if feed.length is None else feed.taken == feed.length
+
+    def lost_a_worker(self, error: BaseException) -> bool:
+        """Whether ``error`` is a worker's death, met with no batch of the next step taken yet."""
+        at_boundary = self._open is not None and self._last is not None and self._last[2] == 1
+        return at_boundary and isinstance(error, RuntimeError) and "DataLoader worker" in str(error)
 
     def close(self) -> None:
         if self._open is not None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
@@ -76,7 +75,7 @@ def shielded(loader: DataLoader[Any]) -> Iterator[None]:
     context = loader.multiprocessing_context or multiprocessing
     if (context.get_start_method(allow_none=True) or "fork") != "fork":
         resource_tracker.ensure_running()  # Starting it unblocks the signals again.
-    with swapped(loader, worker_init_fn=_Shield(init, os.getpid())), signals.held_back():
+    with swapped(loader, worker_init_fn=_Shield(init)), signals.held_back():
         yield
 
 
@@ -91,12 +90,12 @@ def start_quietly(loader: DataLoader[Any], start: Callable[[Any], Any] = iter) -
 
 
 class _Shield:
-    def __init__(self, init: Callable[[int], None] | None, trainer: int) -> None:
+    def __init__(self, init: Callable[[int], None] | None) -> None:
         self._init = init
-        self._trainer = trainer
+        self._trainer_listens = signals.listening_flag()
 
     def __call__(self, worker: int) -> None:
-        signals.obey_only(self._trainer)
+        signals.outlive_signals(self._trainer_listens)
         if self._init is not None:
             self._init(worker)
 
