@@ -251,27 +251,20 @@ def test_the_end_of_a_slurm_job_is_the_default(tmp_path, monkeypatch, warned):
     assert count_to(tmp_path / "c", 3).step == 3 and "SLURM_JOB_END_TIME" in warned()[0]
 
 
-def test_a_long_tail_is_allowed_for(tmp_path):
-    time = VirtualTime()
-    with pytest.raises(Preempted), time.run(tmp_path, {}, deadline=1000) as run:
-        for _ in run.epochs(99):
-            for _ in run.batches(range(10)):
-                time.now += 1
-            time.now += 170
-    assert time.now < 1000
-
-
-def test_so_it_is_on_the_next_launch_and_only_the_tail_is_avoided(tmp_path):
-    for deadline, stops_at in ((1000, 50), (100, 60)):
+def test_a_long_tail_is_allowed_for_on_the_next_launch_too(tmp_path):
+    def launch(deadline):
         time = VirtualTime()
-        with pytest.raises(Preempted), time.run(tmp_path, {}, deadline=deadline) as run:
+        run = time.run(tmp_path, {}, every=None, deadline=deadline)
+        with pytest.raises(Preempted), run:
             for _ in run.epochs(99):
                 for _ in run.batches(range(10)):
                     time.now += 1
-                if run.step == 50 and deadline == 100:
-                    continue
                 time.now += 170
-        assert time.now < deadline and run.step == stops_at
+        assert time.now < deadline
+        return run.step, run.epoch
+
+    assert launch(900) == (40, 4)
+    assert launch(100) == (50, 4)  # It trains up to the tail, which there is no time for.
 
 
 class Starts(Dataset):

@@ -11,7 +11,7 @@ from typing import Any
 from keepstep._log import warn
 from keepstep.engine.pacer import Timings
 from keepstep.engine.reader import read_document
-from keepstep.errors import CorruptCheckpointError, StorageError
+from keepstep.errors import CorruptCheckpointError, KeepstepError
 from keepstep.format.decode import MALFORMED
 from keepstep.format.sealed import seal, unseal
 from keepstep.storage.base import Storage, draft_of
@@ -124,7 +124,7 @@ def latest(storage: Storage) -> tuple[int, Record | None]:
         checked += 1
         try:
             record = read(storage, number)
-        except (CorruptCheckpointError, StorageError) as error:
+        except KeepstepError as error:
             effect = "does without that launch" if newest is None else "is not affected"
             warn(f"{error}. The estimate of the failure rate {effect}")
             number = max((n for n in present if n < number), default=0)

@@ -16,6 +16,7 @@ from keepstep.torch.gradients import restore_gradients
 from keepstep.torch.position import Position
 from keepstep.torch.refill import refill
 from keepstep.torch.restore import changed, restore
+from keepstep.torch.rng import accelerator
 from keepstep.torch.state import State, addresses_in, content_hash
 from keepstep.torch.switches import Switches
 from keepstep.torch.tensors import read_value
@@ -25,11 +26,11 @@ _WAY_ON = "To go on with other objects in state, give a new directory and this o
 
 def environment() -> dict[str, Any]:
     """What changes the bits that kernels compute."""
-    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    found = accelerator()
     return {
         "the torch version": str(torch.__version__),
         "the number of CPU threads": torch.get_num_threads(),
-        "the accelerator": device.type if device else "none",
+        "the accelerator": found[0] if found else "none",
     }
 
 

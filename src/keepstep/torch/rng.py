@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import random
 import struct
 from collections.abc import Iterator, Mapping
@@ -115,7 +116,7 @@ class AllGenerators(Generators):
 
     def get(self) -> States:
         states = super().get()
-        if (found := _accelerator()) is not None:
+        if (found := accelerator()) is not None:
             kind, backend = found
             if not hasattr(backend, "is_initialized") or backend.is_initialized():
                 for index in range(backend.device_count()):
@@ -125,7 +126,7 @@ class AllGenerators(Generators):
 
     def set(self, states: Mapping[str, Any]) -> None:
         super().set(states)
-        if (found := _accelerator()) is not None:
+        if (found := accelerator()) is not None:
             kind, backend = found
             for index in range(backend.device_count()):
                 if (state := states.get(f"{kind}:{index}")) is not None:
@@ -176,9 +177,8 @@ def _thaw_state(frozen: Any) -> Any:
     return (frozen[1], _WORDS.unpack(frozen[2]), frozen[3]) if frozen[0] == "words" else frozen[1]
 
 
-def _accelerator() -> tuple[str, Any] | None:
-    device = torch.accelerator.current_accelerator()
-    if device is None:
-        return None
-    backend = torch.get_device_module(device)
-    return (device.type, backend) if backend.is_available() else None
+@functools.cache
+def accelerator() -> tuple[str, Any] | None:
+    """The kind of this machine's accelerator, and torch's module for it."""
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return None if device is None else (device.type, torch.get_device_module(device))
