@@ -13,6 +13,7 @@ from keepstep.engine.pacer import Timings
 from keepstep.engine.reader import read_document
 from keepstep.errors import CorruptCheckpointError, KeepstepError
 from keepstep.format.decode import MALFORMED
+from keepstep.format.manifest import Summary
 from keepstep.format.sealed import seal, unseal
 from keepstep.storage.base import Storage, draft_of
 
@@ -133,15 +134,22 @@ def latest(storage: Storage) -> tuple[int, Record | None]:
     return highest, newest
 
 
-def next_number(storage: Storage, highest: int, known: int) -> int:
-    """The number of a new launch. ``known`` is one that a checkpoint says took place."""
-    if known > highest:
-        where = storage.locate(name_of(known))
+def successor(
+    storage: Storage, highest: int, before: Record | None, resumed: Summary | None, process: str
+) -> Record:
+    """A new launch's record, from what ``latest`` found and the checkpoint that it resumed."""
+    if resumed is not None and resumed.launch > highest:
+        highest = resumed.launch
+        where = storage.locate(name_of(highest))
         warn(f"{where} is missing. The estimate of the failure rate does without that launch")
-    highest = max(highest, known)
     for number in (highest, highest + 1):
         storage.remove(draft_of(name_of(number)))
-    return highest + 1
+    step = resumed.step if resumed else None
+    record = Record(highest + 1, resumed_from=step, durable_step=step)
+    if before is None:
+        return record
+    past = fold(before, process)
+    return dataclasses.replace(record, follows=before.number, timings=before.timings, past=past)
 
 
 def _build(kind: Any, members: dict[str, Any]) -> Any:

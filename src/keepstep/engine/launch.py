@@ -15,8 +15,7 @@ from keepstep.engine import catalog, commit, history, recovery
 from keepstep.engine.arena import CopyIn
 from keepstep.engine.clock import Clock
 from keepstep.engine.heartbeat import Heartbeat, this_process
-from keepstep.engine.history import Past, Record
-from keepstep.engine.pacer import Pacer, Timings
+from keepstep.engine.pacer import Pacer
 from keepstep.engine.reader import Stored
 from keepstep.engine.saver import Saver
 from keepstep.engine.settings import Settings
@@ -76,7 +75,8 @@ class Launch:
                 commit.tidy(storage, folder)
             self._stored = recovery.resume_run(storage, settings.resume, restore)
             self.resumed = self._stored.manifest.summary if self._stored else None
-            self._heartbeat = self._record_start(storage, highest, before)
+            record = history.successor(storage, highest, before, self.resumed, this_process())
+            self._heartbeat = Heartbeat(storage, clock, self._entered, record)
             undo.pop_all()
         self._unscored = set(settings.retention.metrics)
         self._first_step = 0
@@ -218,22 +218,6 @@ class Launch:
             "saves": self._saver.saves,
         }
         return {name: value for name, value in known.items() if value is not None}
-
-    def _record_start(
-        self, storage: LocalStorage, highest: int, before: Record | None
-    ) -> Heartbeat:
-        step = self.resumed.step if self.resumed else None
-        record = Record(
-            number=history.next_number(
-                storage, highest, self.resumed.launch if self.resumed else 0
-            ),
-            follows=before.number if before else 0,
-            resumed_from=step,
-            durable_step=step,
-            timings=before.timings if before else Timings(),
-            past=history.fold(before, this_process()) if before else Past(),
-        )
-        return Heartbeat(storage, self._clock, self._entered, record)
 
     def _attend(self) -> None:
         self._attention = True

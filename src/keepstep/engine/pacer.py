@@ -126,7 +126,10 @@ class Pacer:
             self._excess.keep_last(2)
 
     def due(self, step: int, writer_busy: bool = False, may_wait: bool = False) -> bool:
-        """Whether the policy wants a save now that ``step`` steps are done."""
+        """Whether the policy wants a save now that ``step`` steps are done.
+
+        With ``may_wait``, only a save that is tied to this very step is.
+        """
         self._review_time = self._now() + _REVIEW_SECONDS
         self._review_step = math.inf
         policy, conditions = self.policy, self.conditions()
@@ -136,28 +139,13 @@ class Pacer:
         self.interval = interval = whole(name, policy.interval(conditions), "steps")
         since = self._steps - self._saved_at
         left: float = interval - since
-        if (
-            isinstance(policy, Every)
-            and policy.steps == interval
-            and since
-            and not policy.min_interval
-        ):
-            left = min(left, -step % interval)  # On round steps, whatever was saved between.
-        in_time = isinstance(policy, BoundedPolicy) and not getattr(policy, "steps", None)
         overdue = False
         if isinstance(policy, BoundedPolicy) and since:
-            # Validation and rollouts are no steps, but they take wall time and can be lost.
-            if in_time:
-                left -= self._aside / conditions.step_time
-            latest = self._saved_time + policy.longest_seconds()
-            if self._now() >= latest:
-                left, overdue = 0, True
-            elif isinstance(policy.min_interval, int):
-                left = max(left, min(policy.min_interval, interval) - since)
-            overdue |= since >= policy.ceiling(conditions.step_time)
-            self.wake_by(latest)
+            self.wake_by(latest := self._saved_time + policy.longest_seconds())
+            overdue = self._now() >= latest or since >= policy.ceiling(conditions.step_time)
+            left = 0 if overdue else self._steps_left(policy, interval, step, conditions)
         self._review_step = self._steps + (1 if self._steps < _EARLY_STEPS else left)
-        if left > 0 or (may_wait and in_time and since < _ceiling_in_steps(policy)):
+        if left > 0 or (may_wait and _goes_by_time(policy, since)):
             return False
         if overdue or not isinstance(policy, MeasuredPolicy):
             return True
@@ -193,6 +181,19 @@ class Pacer:
         overlapped = self._overlap[-1] if self._overlap else 0.0
         return max(self._quiet.longest_recent(), self._busy.longest_recent(), overlapped)
 
+    def _steps_left(
+        self, policy: BoundedPolicy, interval: int, step: int, conditions: Conditions
+    ) -> float:
+        since = self._steps - self._saved_at
+        if isinstance(policy, Every) and policy.steps is not None:
+            on_round_steps = policy.steps == interval and not policy.min_interval
+            return min(interval - since, -step % interval if on_round_steps else math.inf)
+        # Validation and rollouts are no steps, but they take wall time and can be lost.
+        left = interval - since - self._aside / conditions.step_time
+        if isinstance(policy.min_interval, int):
+            return max(left, min(policy.min_interval, interval) - since)
+        return left
+
     def _needs_quiet(self, conditions: Conditions) -> bool:
         """What a write costs shows only beside steps that no write overlaps."""
         if self._stall.value() is None:
@@ -205,6 +206,8 @@ class Pacer:
         )
 
 
-def _ceiling_in_steps(policy: Policy) -> float:
-    bound = getattr(policy, "max_interval", None)
-    return bound if isinstance(bound, int) else math.inf
+def _goes_by_time(policy: Policy, since: int) -> bool:
+    """Whether no count of steps that the user gave calls for a save now."""
+    if not isinstance(policy, BoundedPolicy) or (isinstance(policy, Every) and policy.steps):
+        return False
+    return not isinstance(policy.max_interval, int) or since < policy.max_interval
