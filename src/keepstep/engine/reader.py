@@ -63,15 +63,6 @@ class Stored:
             ranges[entry.chunks[0].file] += _blocks(name, entry.dtype, entry.chunks[0], target)
         self._read_ranges(ranges)
 
-    def allocate(self, name: str) -> Bytes:
-        entry = self.manifest.tensor(name)
-        return np.empty(byte_count(entry.dtype, entry.shape), np.uint8)
-
-    def fetch(self, name: str) -> Bytes:
-        target = self.allocate(name)
-        self.read([(name, target)])
-        return target
-
     def verify(
         self, names: Iterable[str] | None = None, progress: Callable[[int], None] | None = None
     ) -> None:

@@ -38,6 +38,11 @@ def parameters_by_name(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return found
 
 
+def first_names(parameters: Mapping[str, torch.Tensor]) -> dict[int, str]:
+    """For the ``id`` of each parameter, the first of its names."""
+    return {id(parameter): name for name, parameter in reversed(list(parameters.items()))}
+
+
 def export(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
     """A state dict that ``load_state_dict`` still accepts, with names in place of indices."""
     packed = optimizer.state_dict()
@@ -78,7 +83,7 @@ def match(
     if len(groups) != len(live_groups):
         counts = f"{len(groups)} parameter groups in the checkpoint, {len(optimizer.param_groups)}"
         return [], [Difference(owner, f"{counts} here")]
-    live_names = {id(parameter): name for name, parameter in reversed(list(parameters.items()))}
+    live_names = first_names(parameters)
     order, found = [], []
     for number, (saved, live) in enumerate(zip(groups, live_groups, strict=True)):
         known = {id(parameters[name]): name for name in saved if name in parameters}

@@ -82,7 +82,7 @@ def generators_in(state: State) -> dict[str, Any]:
 def encode(state: State) -> Encoded:
     leaves, objects = Leaves(), {}
     parameters = optimizers.parameters_by_name(state)
-    names = {id(parameter): name for name, parameter in reversed(parameters.items())}
+    names = optimizers.first_names(parameters)
     trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
     for optimizer in filter(optimizers.is_standard, state.values()):
         trained += (p for p in optimizers.parameters_of(optimizer) if not p.requires_grad)
