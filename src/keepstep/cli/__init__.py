@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
+
 import typer
 
-from keepstep.cli.ls import ls
 from keepstep.cli.output import fail
-from keepstep.cli.show import show
-from keepstep.cli.verify import verify
 from keepstep.errors import KeepstepError
 
 _app = typer.Typer(
@@ -16,8 +16,9 @@ _app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (ls, show, verify):
-    _app.command()(_command)
+for _module in pkgutil.iter_modules(__path__):
+    if _command := vars(importlib.import_module(f"{__name__}.{_module.name}")).get(_module.name):
+        _app.command()(_command)
 
 
 def main() -> None:

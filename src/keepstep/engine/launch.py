@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 
 from keepstep._log import WarnOnce, notice, warn
+from keepstep.cluster.agreement import LONGEST_LEASE, Agreement, Vote
 from keepstep.cluster.signals import StopSignals
 from keepstep.engine import catalog, commit, history, recovery
 from keepstep.engine.arena import CopyIn
@@ -47,9 +48,14 @@ class Launch:
         encode: Callable[[], Encoded],
         copy_in: CopyIn,
         restore: Callable[[Stored], None],
+        agreement: Agreement | None = None,
     ) -> None:
-        """Take the folder, and ``restore`` its checkpoint if it has one."""
+        """Take the folder, and ``restore`` its checkpoint if it has one.
+
+        With an ``agreement``, all ranks must call ``boundary`` and ``finish`` at the same places.
+        """
         self._settings = settings
+        self._agreement = agreement
         self._clock = clock
         self._entered = clock.now()
         # Imports and model building are part of recovery, but only for a process's first run.
@@ -97,6 +103,9 @@ class Launch:
 
     def step(self, step: int) -> bool:
         """Note that ``step`` steps are done. True if ``boundary`` should be called now."""
+        if self._agreement is not None:
+            self._pacer.step()
+            return step >= self._agreement.next_meeting
         return self._pacer.step() or self._attention or step >= self._next_milestone
 
     def request(self, metrics: Mapping[str, float]) -> None:
@@ -142,9 +151,11 @@ class Launch:
         milestone = step >= self._next_milestone or (
             epoch_ended and self._settings.retention.is_milestone_epoch(epoch)
         )
-        if self._must_stop(gap_ahead=before_tail is not False):
+        stop = self._must_stop(gap_ahead=before_tail is not False)
+        stop, save = self._agree(step, stop, self.requested or milestone or due)
+        if stop:
             self._stop(where)
-        if self.requested or milestone or due:
+        if save:
             reason = "request" if self.requested else "milestone" if milestone else "interval"
             self._save(where, reason)
         elif first_step:
@@ -155,7 +166,7 @@ class Launch:
 
     def stop_if_asked(self, step: int) -> None:
         """For while nothing has changed since the resume, so that there is nothing to save."""
-        if self._must_stop(gap_ahead=False):
+        if self._agreement is None and self._must_stop(gap_ahead=False):
             raise self._preempted(step)
 
     def withdraw_resumed(self) -> bool:
@@ -179,10 +190,10 @@ class Launch:
         if self._stepped and self._unscored and not self._had_metrics and self.resumed is None:
             name = min(self._unscored)
             self._warn_once(f"keep has Best({name!r}), but run.save() was never given metrics")
-        if save:
+        if self._agree(where[0], False, save)[1]:
             self._save(where, "end", last=True)
         self._saver.wait()
-        if self.signalled:
+        if self._agree(where[0], self.signalled, False)[0]:
             raise self._preempted(where[0])
 
     def close(self, step: int, error: BaseException | None, *, record_exit: bool = False) -> None:
@@ -190,6 +201,9 @@ class Launch:
             return
         with ExitStack() as closing:
             closing.callback(self._signals.restore)
+            if self._stopped and self._agreement is not None:
+                # A launcher ends all ranks when the first exits.
+                closing.callback(self._agreement.wait_for_all)
             closing.callback(self._release_lock)
             closing.callback(self._heartbeat.end, *self._ending(error))
             closing.callback(self._note_progress, step)
@@ -218,6 +232,16 @@ class Launch:
             "saves": self._saver.saves,
         }
         return {name: value for name, value in known.items() if value is not None}
+
+    def _agree(self, step: int, stop: bool, save: bool) -> tuple[bool, bool]:
+        if self._agreement is None:
+            return stop, save
+        lease = min(self._pacer.steps_until_review(), self._next_milestone - step, LONGEST_LEASE)
+        own = Vote(self._signals.received or 0, stop, save, max(1, int(lease)))
+        agreed = self._agreement.meet(step, own)
+        if agreed.signal:
+            self._signals.received = signal.Signals(agreed.signal)
+        return agreed.stop, agreed.save
 
     def _attend(self) -> None:
         self._attention = True

@@ -155,6 +155,14 @@ class Pacer:
         """Have ``step`` return True from ``moment`` on, until the next ``due``."""
         self._review_time = min(self._review_time, moment)
 
+    def steps_until_review(self) -> float:
+        """After how many steps ``step`` is expected to return True."""
+        conditions = self.conditions()
+        if conditions is None or self._steps < _EARLY_STEPS:
+            return 1
+        by_time = (self._review_time - self._now()) / conditions.step_time
+        return min(self._review_step - self._steps, by_time)
+
     def timings(self) -> Timings:
         step_time = self._quiet.value()
         if step_time is None or self._saves_without_quiet > 2 * _SAVES_PER_PROBE:

@@ -16,7 +16,7 @@ from keepstep._log import notice, warn
 from keepstep.cluster.deadline import Deadline
 from keepstep.engine.catalog import OWN_STEM
 from keepstep.engine.clock import Clock
-from keepstep.engine.launch import Launch
+from keepstep.engine.entry import begin
 from keepstep.engine.recovery import read_newest
 from keepstep.engine.settings import Settings, checked_metrics
 from keepstep.engine.snapshot import Encoded
@@ -190,7 +190,7 @@ class Run:
         self._drift = StateDrift(self._given, peek(self._state))  # This refuses the unstorable.
         self._resumer = resumer = Resumer(self._state, self._vars, self._settings.config)
         with ExitStack() as closing:
-            self._launch = Launch(
+            self._launch = begin(
                 self._storage, self._settings, self._clock, self._encode, copy_in, resumer.restore
             )
             closing.push(self._close_launch)
