@@ -45,6 +45,7 @@ class Feeds:
         self._open: Feed | None = None
         self._last: tuple[Feed, Any, int] | None = None
         """The feed of the latest pass, its loader, and its ``accumulate``."""
+        self._beside: list[Feeds] = []
 
     @contextmanager
     def watching(self, loop: Progressing) -> Iterator[None]:
@@ -54,7 +55,21 @@ class Feeds:
                 yield
         finally:
             # Left to the cycle collector, a loader's iterator waits seconds for each worker.
-            self._feeds, self._open, self._last = [], None, None
+            for feeds in (self, *self._beside):
+                feeds._feeds, feeds._open, feeds._last = [], None, None
+
+    def beside(self, saved: Mapping[str, Any] | None) -> Feeds:
+        """For a loader whose passes run at the same time as these. Only while ``watching``."""
+        other = Feeds(self._context, saved)
+        other._census = self._census
+        self._beside.append(other)
+        return other
+
+    def claim(self, loader: Any) -> None:
+        """Give ``loader`` what an earlier launch left for it, without beginning a pass."""
+        belongings = self._feed_for(loader, None, 0)[0].belongings
+        belongings.begin(loader, self._context.registered.values())
+        belongings.end()
 
     def open(
         self, loader: Any, accumulate: int, seed: int | None, step: int, slot: int
@@ -92,6 +107,11 @@ class Feeds:
         feed.slot = slot
         self._note_pass(loader)
         return feed.resume(loader, place, taken, same)
+
+    @property
+    def taken(self) -> int:
+        """The batches that the open pass has given."""
+        return self._open.taken if self._open else 0
 
     def gave_last_batch(self) -> bool | None:
         """None if the loader does not tell its length."""
@@ -156,7 +176,8 @@ class Feeds:
         return loader.persistent_workers and self._census.begins(loader)
 
     def _is_followed(self, generator: Any) -> bool:
-        found = (g for feed in self._feeds for g in feed.belongings.generators.values())
+        feeds = (feed for each in (self, *self._beside) for feed in each._feeds)
+        found = (g for feed in feeds for g in feed.belongings.generators.values())
         return any(generator is each for each in found)
 
     def _report_changes(self, before: Saved, now: Saved, seed: int | None) -> bool:

@@ -1,0 +1,83 @@
+"""``attach``: which trainers are served, and which of their calls keepstep takes part in."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from keepstep._arguments import wrong
+from keepstep.cluster.deadline import Deadline
+from keepstep.engine.recovery import read_newest
+from keepstep.errors import KeepstepError
+from keepstep.lightning import contents
+from keepstep.lightning.fit import Fit
+from keepstep.lightning.private import Internals, package_of
+from keepstep.policy.conditions import Policy
+from keepstep.policy.intervals import Adaptive
+from keepstep.policy.retention import Last, Rule
+from keepstep.trainers.attachment import Attachment, as_own
+from keepstep.trainers.patching import Patches
+
+_SERVED = {"SingleDeviceStrategy", "DDPStrategy"}
+_REFUSED = {"DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"}
+"""They inherit from those that are served, but keep state where ``state_dict`` does not show it."""
+
+
+def attach(
+    trainer: Any,
+    directory: str | os.PathLike[str],
+    *,
+    every: Policy | None = Adaptive(),  # noqa: B008 - it is frozen
+    keep: Rule | Sequence[Rule] = Last(2),  # noqa: B008
+    mirror: str | os.PathLike[str] | None = None,
+    resume: Literal["auto", "must", "never"] | int = "auto",
+    deadline: Deadline = "auto",
+    max_failed_saves: int = 5,
+) -> None:
+    """Have ``trainer.fit`` save to ``directory``, and go on from its newest good checkpoint.
+
+    The arguments are those of ``Run``. A ``ckpt_path`` given to ``fit`` still wins. Attaching
+    again replaces the earlier attachment.
+    """
+    if package_of(trainer) is None:
+        raise wrong("trainer", "a Lightning Trainer", trainer, of_type=True)
+    attachment = Attachment.checked(
+        directory,
+        mirror,
+        every=every,
+        keep=keep,
+        resume=resume,
+        deadline=deadline,
+        max_failed_saves=max_failed_saves,
+    )
+    kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    if kinds & _REFUSED or not kinds & _SERVED:
+        raise KeepstepError(
+            f"keepstep cannot serve {type(trainer.strategy).__name__}: it needs the whole state "
+            'in each process. Use one device or strategy="ddp", or leave attach() out'
+        )
+    Internals(trainer).route_runs(_Runner(trainer, attachment))
+
+
+class _Runner:
+    """Runs ``fit``, ``validate``, ``test`` and ``predict``, in the process that does the work."""
+
+    def __init__(self, trainer: Any, attachment: Attachment) -> None:
+        self._trainer = trainer
+        self._attachment = attachment
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer, internals = self._trainer, Internals(self._trainer)
+        if trainer.state.fn == "fit" and not trainer.fast_dev_run and not internals.is_tuning:
+            with Fit(internals, self._attachment):
+                return internals.run(*args, **kwargs)
+        with Patches() as patches:
+            patches.wrap(trainer.strategy, "load_checkpoint", _load_any)
+            return internals.run(*args, **kwargs)
+
+
+def _load_any(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    if (storage := as_own(path)) is None:
+        return original(path, *args, **kwargs)
+    return read_newest(storage, contents.read).checkpoint()

@@ -1,0 +1,76 @@
+"""What a fit holds in one rank, and Lightning's own checkpoint leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torchmetrics import Metric, MetricCollection
+
+from keepstep.lightning.private import Internals, metric_state
+from keepstep.torch.gradients import Gradients, restore_gradients
+from keepstep.torch.switches import Switches
+
+
+class PerRank:
+    def __init__(self, internals: Internals) -> None:
+        self._internals = internals
+        self._trainer = internals.trainer
+        self._module = internals.trainer.lightning_module
+        self._switches = Switches({"model": self._module})
+
+    def state(self) -> dict[str, Any]:
+        """The module, optimizers and schedulers, as a ``Run`` would be given them."""
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        return {
+            "model": self._module,
+            **{f"optimizer {n}": each for n, each in enumerate(self._trainer.optimizers)},
+            **{f"scheduler {n}": each for n, each in enumerate(schedulers)},
+        }
+
+    def watch(self, closing: ExitStack, steps_done: Callable[[], int]) -> None:
+        self._gradients = gradients = Gradients(self.state())
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
+            gradients.applied(optimizer, steps_done())
+
+        closing.enter_context(torch.optim.optimizer.register_optimizer_step_post_hook(stepped))
+
+    def export(self, steps_done: int, accumulating: bool) -> dict[str, Any]:
+        return {
+            "switches": self._switches.export(),
+            # Gradients that were used more than a step ago count as still to be applied.
+            "gradients": self._gradients.export(steps_done + 2 * accumulating),
+            "logs": self._internals.export_logs(),
+            "metrics": {name: metric_state(metric) for name, metric in self._metrics()},
+            "buffers": dict(self._module.named_buffers()) if self._has_own_buffers() else {},
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        device = self._trainer.strategy.root_device
+        saved = apply_to_collection(saved, torch.Tensor, lambda tensor: tensor.to(device))
+        self._switches.restore(saved["switches"])
+        restore_gradients(self.state(), saved["gradients"])
+        self._internals.restore_logs(saved["logs"])
+        for name, metric in self._metrics():
+            for key, value in saved["metrics"].get(name, {}).items():
+                setattr(metric, key, value)
+        for name, buffer in self._module.named_buffers():
+            if name in saved["buffers"] and saved["buffers"][name].shape == buffer.shape:
+                buffer.detach().copy_(saved["buffers"][name])
+
+    def _metrics(self) -> Iterator[tuple[str, Metric]]:
+        for name, module in self._module.named_modules():
+            if isinstance(module, MetricCollection):
+                module.values(copy_state=False)  # Members that share totals are brought up to date.
+            elif isinstance(module, Metric):
+                yield name, module
+
+    def _has_own_buffers(self) -> bool:
+        """Unless it is told not to, DDP gives every rank the first one's before each step."""
+        ddp = self._trainer.strategy.model
+        return bool(self._trainer.global_rank) and not getattr(ddp, "broadcast_buffers", False)

@@ -1,0 +1,236 @@
+"""Every private name of Lightning that keepstep relies on. ``attach`` refuses if one has moved."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from keepstep.torch.loaders.hooks import swapped
+from keepstep.trainers.patching import check_names
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_TESTED = "2.6"
+
+HOOKS = {
+    "load_modules": "_checkpoint_connector._restore_modules_and_callbacks",
+    "load_training": "_checkpoint_connector.restore_training_state",
+    "signals": "_signal_connector.register_signal_handlers",
+    "stage": "_run_stage",
+    "sanity_check": "_run_sanity_check",
+    "run": "fit_loop.run",
+    "make_loaders": "fit_loop.setup_data",
+    "loaders_made": "fit_loop._load_combined_loader_states",
+    "train_start": "fit_loop.on_run_start",
+    "epoch_start": "fit_loop.on_advance_start",
+    "epoch_end": "fit_loop.on_advance_end",
+    "reset_epoch": "fit_loop.epoch_loop.reset",
+    "batch_end": "fit_loop.epoch_loop.on_advance_end",
+    "validate": "fit_loop.epoch_loop.val_loop.run",
+}
+"""The methods that a fit wraps, by what they do."""
+
+_LOGGER_STATE = (
+    "_callback_metrics",
+    "_logged_metrics",
+    "_progress_bar_metrics",
+    "_current_fx",
+    "_first_loop_iter",
+)
+_NAMES = (
+    *HOOKS.values(),
+    *(f"_logger_connector.{name}" for name in _LOGGER_STATE),
+    "_run",
+    "_accelerator_connector.cluster_environment",
+    "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector._ckpt_path",
+    "_checkpoint_connector.dump_checkpoint",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._resuming_from_checkpoint",
+    "fit_loop.on_iteration_done",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop._should_accumulate",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+)
+_RESULT_STATE = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")
+
+
+def package_of(trainer: object) -> ModuleType | None:
+    """Lightning comes as two packages, whose classes are alike and not the same."""
+    for kind in type(trainer).__mro__:
+        for name in _PACKAGES:
+            if kind.__module__ == f"{name}.trainer.trainer":
+                return importlib.import_module(name)
+    return None
+
+
+class Internals:
+    def __init__(self, trainer: Any) -> None:
+        package = package_of(trainer)
+        assert package is not None
+        check_names(trainer, _NAMES, f"Lightning {package.__version__}", _TESTED)
+        self.trainer = trainer
+        self.package = package
+        self._connector = trainer._checkpoint_connector
+        self._loop = trainer.fit_loop
+        self._epoch_loop = trainer.fit_loop.epoch_loop
+
+    def route_runs(self, runner: Callable[..., Any]) -> None:
+        self.trainer._run = runner
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.trainer)._run(self.trainer, *args, **kwargs)
+
+    def hook(self, role: str) -> tuple[Any, str]:
+        """The owner and the name of a method in ``HOOKS``."""
+        *path, name = HOOKS[role].split(".")
+        owner = self.trainer
+        for part in path:
+            owner = getattr(owner, part)
+        return owner, name
+
+    @property
+    def cluster(self) -> Any:
+        return self.trainer._accelerator_connector.cluster_environment
+
+    @property
+    def is_tuning(self) -> bool:
+        return any(getattr(callback, "_early_exit", False) for callback in self.trainer.callbacks)
+
+    def chose_by_itself(self, path: object) -> bool:
+        """Whether ``path`` is a file that Lightning resumes from without being asked to."""
+        rescue = self.package.callbacks.OnExceptionCheckpoint
+        own = [each.ckpt_path for each in self.trainer.callbacks if isinstance(each, rescue)]
+        return path in (*own, self._connector._hpc_resume_path)
+
+    # Checkpoints
+
+    def dump(self) -> dict[str, Any]:
+        return dict(self._connector.dump_checkpoint(False))
+
+    def load_modules(self, checkpoint: dict[str, Any], where: str) -> None:
+        connector = self._connector
+        migration = importlib.import_module(f"{self.package.__name__}.utilities.migration")
+        connector._loaded_checkpoint = migration.migrate_checkpoint(checkpoint)[0]
+        connector._ckpt_path = where
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+
+    def load_optimizers(self) -> None:
+        """After ``load_modules``; and forget the checkpoint."""
+        self._connector.restore_optimizers_and_schedulers()
+        self._connector._loaded_checkpoint = {}
+
+    # The loops
+
+    @property
+    def accumulating(self) -> bool:
+        return bool(self._epoch_loop._should_accumulate())
+
+    @property
+    def at_last_batch(self) -> bool:
+        return bool(self._epoch_loop._num_ready_batches_reached())
+
+    def forget_restart(self) -> None:
+        """Lightning's own way into a loaded epoch skips or repeats validation and schedulers."""
+        self._loop.on_iteration_done()
+        for loop in vars(self._epoch_loop).values():
+            if hasattr(loop, "on_iteration_done"):
+                loop.on_iteration_done()
+        self._epoch_loop.on_iteration_done()
+
+    def run_what_is_left(self, mid_epoch: bool) -> None:
+        """For a fit that has no step left, which Lightning would not begin."""
+        loop = self._loop
+        loop.reset()
+        loop.on_run_start()
+        if mid_epoch:
+            loop.on_advance_start()
+            loop.advance()
+            loop.on_advance_end()
+        loop.on_run_end()
+
+    # Loaders
+
+    @property
+    def combined_loader(self) -> Any:
+        return self._loop._combined_loader
+
+    def iterate_over(self, stand_ins: list[Any]) -> Callable[[], None]:
+        """Only iteration sees them: users and callbacks keep the loaders. Returns the undoing."""
+        loader = self.combined_loader
+        kind = type(loader)
+
+        def iterate(loader: Any) -> Iterator[Any]:
+            with swapped(loader, _flattened=stand_ins):
+                batches: Iterator[Any] = kind.__iter__(loader)
+                return batches
+
+        loader.__class__ = type(kind.__name__, (kind,), {"__iter__": iterate})
+        return lambda: setattr(loader, "__class__", kind)
+
+    @property
+    def batches_ahead(self) -> int:
+        return len(getattr(self._loop._data_fetcher, "batches", ()))
+
+    def export_fetching(self) -> dict[str, Any]:
+        iterator = self.combined_loader._iterator
+        cycle = {k: v for k, v in vars(iterator).items() if k in ("_idx", "_consumed")}
+        return {"fetched": self._loop._data_fetcher.fetched, "cycle": cycle}
+
+    def resume_fetching(self, saved: dict[str, Any], moved_by: int) -> None:
+        """Begin the epoch's pass. ``moved_by`` is for a place that a new batch size has moved."""
+        progress, fetcher = self._epoch_loop.batch_progress.current, self._loop._data_fetcher
+        progress.increment_by(moved_by)
+        iter(fetcher)
+        vars(self.combined_loader._iterator).update(saved["cycle"])
+        fetcher.fetched = saved["fetched"] + moved_by - progress.ready  # The loop adds it again.
+        self._loop._resuming_from_checkpoint = True  # And would begin another pass.
+
+    # What self.log has gathered
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Unlike ``callback_metrics``, this computes nothing and so holds no collective."""
+        return dict(self.trainer._logger_connector._callback_metrics)
+
+    def export_logs(self) -> dict[str, Any]:
+        results = {}
+        for key, result in self._epoch_loop._results.items():
+            meta, sync = dict(vars(result.meta)), result.meta.sync
+            if sync.group is not None or result.has_reset:
+                continue
+            state = {k: v for k, v in vars(result).items() if k in _RESULT_STATE}
+            if not result.is_tensor:  # A torchmetrics object, which the module holds.
+                del state["value"]
+            del meta["_sync"]
+            meta["reduce_fx"] = result.meta.reduce_fx.__name__
+            results[key] = meta, (sync.should, sync.rank_zero_only), state
+        connector = vars(self.trainer._logger_connector)
+        return {"results": results, "connector": {k: connector[k] for k in _LOGGER_STATE}}
+
+    def restore_logs(self, saved: dict[str, Any]) -> None:
+        trainer = self.trainer
+        name = f"{self.package.__name__}.trainer.connectors.logger_connector.result"
+        module = importlib.import_module(name)
+        vars(trainer._logger_connector).update(saved["connector"])
+        for key, (fields, (should, first_only), state) in saved["results"].items():
+            meta = module._Metadata(**fields)
+            should = should and trainer._accelerator_connector.is_distributed
+            meta.sync = module._Sync(trainer.strategy.reduce, should, first_only)
+            result = module._ResultMetric(meta, is_tensor="value" in state)
+            vars(result).update(state)
+            if not result.is_tensor:
+                result.value = dict(trainer.lightning_module.named_modules()).get(
+                    meta.metric_attribute
+                )
+            if result.value is not None:
+                self._epoch_loop._results[key] = result
+
+
+def metric_state(metric: Any) -> dict[str, Any]:
+    """The running totals of a torchmetrics object, which its ``state_dict`` leaves out."""
+    return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}

@@ -1,0 +1,46 @@
+"""Lightning asks SLURM for a requeue on its warning signal. With keepstep, a save comes first."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from keepstep._log import notice, warn
+from keepstep.cluster.signals import STOP_SIGNALS
+from keepstep.errors import Preempted
+
+
+@contextmanager
+def requeueing(cluster: Any) -> Iterator[None]:
+    if not getattr(cluster, "auto_requeue", False):
+        yield
+        return
+    number = getattr(cluster, "requeue_signal", signal.SIGUSR1)
+    with ExitStack() as undo:
+        if number not in STOP_SIGNALS and threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(number, lambda *_: signal.raise_signal(signal.SIGUSR1))
+            undo.callback(signal.signal, number, earlier)
+            number = signal.SIGUSR1
+        try:
+            yield
+        except Preempted as stop:
+            if stop.cause == signal.Signals(number).name and not cluster.global_rank():
+                _requeue()
+            raise
+
+
+def _requeue() -> None:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        warn(f"could not requeue SLURM job {job}: {error}. Submit it again to go on")
+    else:
+        notice(f"SLURM job {job} is requeued")

@@ -1,0 +1,124 @@
+"""Loading a checkpoint through Lightning's own hooks, once it is known to fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from keepstep.engine.reader import Stored
+from keepstep.format.compare import Difference, Form, compare, mismatch
+from keepstep.lightning import contents
+from keepstep.lightning.private import Internals
+from keepstep.torch import optimizers, private
+from keepstep.torch.state import content_hash
+from keepstep.trainers.patching import Patches
+
+_WAY_ON = "To start another training from its weights, load them and give a new directory"
+
+
+class Restoring:
+    """Hooks that run again on a resume may change what was restored. Then it is loaded again."""
+
+    def __init__(self, internals: Internals, stored: Stored) -> None:
+        self.hints: list[str] = []
+        self._internals = internals
+        self._trainer = internals.trainer
+        self._stored = stored
+        self._contents = contents.read(stored)
+        self._as_loaded: list[str] = []
+
+    def load_modules(self) -> None:
+        with Patches() as patches:
+            patches.wrap(self._trainer.strategy, "load_model_state_dict", self._load_model)
+            self._internals.load_modules(self._contents.checkpoint(), self._stored.where)
+        self._as_loaded = [self._hash_modules()]
+
+    def load_training(self, load: Callable[[], None]) -> None:
+        with Patches() as patches:
+            patches.wrap(self._trainer.strategy, "load_optimizer_state_dict", self._load_optimizers)
+            load()
+        self._as_loaded.append(self._hash_optimizers())
+
+    def put_back(self) -> None:
+        if self._as_loaded != [self._hash_modules(), self._hash_optimizers()]:
+            self.load_modules()
+            self.load_training(self._internals.load_optimizers)
+
+    def _hash_modules(self) -> str:
+        trainer = self._trainer
+        holders = (trainer.lightning_module, trainer.datamodule, *trainer.callbacks)
+        return content_hash([holder.state_dict() for holder in holders if holder is not None])
+
+    def _hash_optimizers(self) -> str:
+        trainer = self._trainer
+        holders = [config.scheduler for config in trainer.lr_scheduler_configs]
+        holders += filter(optimizers.is_standard, trainer.optimizers)
+        return content_hash([holder.state_dict() for holder in holders])
+
+    def _load_model(self, load: Any, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """By now ``on_load_checkpoint`` has had its chance to make the two fit."""
+        module = self._trainer.lightning_module
+        saved, live = _shapes(checkpoint["state_dict"]), _shapes(module.state_dict())
+        if type(module).load_state_dict is not torch.nn.Module.load_state_dict:
+            saved = live = {}
+        for prefix, owner in module.named_modules():
+            if private.resizes_on_load(owner):
+                own = (key for key in (*saved, *live) if key.startswith(prefix))
+                for key in list(own):
+                    saved.pop(key, None), live.pop(key, None)
+        if not strict:
+            saved = {key: form for key, form in saved.items() if key in live}
+            live = {key: live[key] for key in saved}
+        if found := compare("model", saved, live):
+            raise mismatch(self._stored.where, found, [*self.hints, _WAY_ON])
+        load(checkpoint, strict=strict)
+
+    def _load_optimizers(self, load: Any, checkpoint: Mapping[str, Any]) -> None:
+        states, live = checkpoint["optimizer_states"], self._trainer.optimizers
+        named = self._contents.optimizers
+        if len(states) != len(named):  # A hook has taken charge of them.
+            load(checkpoint)
+            return
+        found, orders = [], {}
+        if len(named) != len(live):
+            counts = f"{len(named)} in the checkpoint, {len(live)} here"
+            found.append(Difference("optimizers", counts))
+        parameters = optimizers.parameters_by_name({"model": self._trainer.lightning_module})
+        for index, (optimizer, state) in enumerate(zip(live, named, strict=False)):
+            name = contents.optimizer_name(index)
+            there, here = self._stored.manifest.objects[name].type, type(optimizer).__name__
+            if there != here:
+                found.append(Difference(name, f"a {there} in the checkpoint, a {here} here"))
+            elif optimizers.is_standard(optimizer) and optimizers.FORMS in state:
+                groups = [group["params"] for group in state["param_groups"]]
+                forms = state[optimizers.FORMS]
+                orders[index], differences = optimizers.match(
+                    name, optimizer, groups, forms, parameters, may_grow=True
+                )
+                found += differences
+        if found:
+            raise mismatch(self._stored.where, found, [*self.hints, _WAY_ON])
+        if len(orders) < len(live):
+            load(checkpoint)
+            return
+        for index, order in orders.items():
+            optimizers.load(live[index], _by_name(states[index], named[index]), order, parameters)
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, Form | None]:
+    """Types are left out: Lightning casts the module to its precision only after loading it."""
+    return {
+        key: ("", tuple(value.shape))
+        if isinstance(value, torch.Tensor) and not is_lazy(value)
+        else None
+        for key, value in state.items()
+    }
+
+
+def _by_name(state: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """``state`` as hooks have left it, with the keys of ``named``."""
+    names = dict(enumerate(name for group in named["param_groups"] for name in group["params"]))
+    return {**state, "state": {names.get(key, key): part for key, part in state["state"].items()}}

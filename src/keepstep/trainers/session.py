@@ -1,0 +1,266 @@
+"""One ``fit`` or ``train`` call on one rank: its launch, its generators and its loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from keepstep._log import WarnOnce, notice, warn
+from keepstep.engine import catalog
+from keepstep.engine.entry import begin
+from keepstep.engine.launch import Launch, Where
+from keepstep.engine.reader import Stored
+from keepstep.engine.recovery import committed_folders, read_newest
+from keepstep.engine.snapshot import Encoded
+from keepstep.errors import KeepstepError
+from keepstep.format.config import config_changes, plain_config
+from keepstep.storage.base import Storage
+from keepstep.storage.local import LocalStorage
+from keepstep.torch import private
+from keepstep.torch.loaders.feed import Context
+from keepstep.torch.loaders.feeds import Feeds
+from keepstep.torch.loaders.progress import Progress
+from keepstep.torch.memory import copy_in
+from keepstep.torch.resume import environment
+from keepstep.torch.rng import AllGenerators
+from keepstep.torch.tensors import TorchEncoder, read_value
+from keepstep.trainers.attachment import Attachment, as_own
+from keepstep.trainers.follower import Follower
+from keepstep.trainers.loaders import Tracked
+from keepstep.trainers.ranks import Ranks
+from keepstep.trainers.scores import Scores
+
+
+class Adapter(Protocol):
+    framework: str
+
+    def shared(self) -> Encoded:
+        """The state that all ranks have alike. Each is asked, as hooks may hold collectives."""
+
+    def own(self) -> dict[str, Any]:
+        """This rank's own state."""
+
+    def read(self, stored: Stored) -> None:
+        """Check every byte, and raise on damage. No object may change yet."""
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """For the census of loaders. No part of a framework's loop is replayed."""
+
+    has_begun: bool
+    epoch: int = 0
+    replaying: bool = False
+    in_epoch: bool = True
+
+
+class Session(ExitStack):
+    """Enter it, ``open`` it, and ``start_at`` a step; then call ``step`` and ``boundary``."""
+
+    launch: Launch | Follower
+
+    def __init__(self, attachment: Attachment, adapter: Adapter) -> None:
+        super().__init__()
+        self.rng = AllGenerators()
+        self.loaders: list[Tracked] = []
+        self.stored: Stored | None = None
+        self.saved: dict[str, Any] = {}
+        """What ``Adapter.own`` gave for this rank."""
+        self.changes: list[str] = []
+        """How the config differs from the checkpoint's."""
+        self.goes_on = False
+        """Whether the checkpoint ended a process that exited well, or was asked for by name."""
+        self._attachment = attachment
+        self._adapter = adapter
+        self._part: dict[str, Any] = {}
+        self._passed_over: Storage | None = None
+        self._elsewhere = False
+        self._step = 0
+        self._warn_once = WarnOnce()
+        self._scores = Scores(attachment.settings.retention.metrics)
+
+    def open(self, world_size: int, config: object, given: object, remakes_loaders: bool) -> None:
+        """Choose and read the checkpoint. ``given`` is the one that the user named, if any."""
+        self.ranks = ranks = Ranks(world_size)
+        self.callback(ranks.close)
+        self._config = plain_config(config)
+        self._elsewhere = given is not None
+        if ranks.agreement is None or not ranks.rank:
+            self._lead(as_own(given))
+        else:
+            self._follow(Follower(ranks.agreement, self._encode))
+        if self.stored is not None:
+            self._take_part(self.stored)
+        context = Context({}, self.inexact, self._progress)
+        self._feeds = Feeds(context, self._saved_feeds(0))
+        self.enter_context(self._feeds.watching(_Stage(remakes_loaders)))
+        self.callback(self._release_loaders)
+
+    def loader(self, index: int) -> Tracked:
+        while len(self.loaders) <= index:
+            count = len(self.loaders)
+            feeds = self._feeds.beside(self._saved_feeds(count)) if count else self._feeds
+            self.loaders.append(Tracked(feeds, self.rng))
+        return self.loaders[index]
+
+    def start_at(self, where: Where) -> None:
+        """Everything is restored, and the first step comes next."""
+        self._step = step = where[0]
+        if self._elsewhere:
+            self._leave_line(step)
+        if self.stored is not None:
+            self.rng.set(self._part["rng"])
+            if not self.ranks.rank:
+                self._announce(self.stored, where)
+        self.launch.start_at(step)
+        self.launch.between_steps()
+
+    def step(self, step: int) -> bool:
+        """Note that ``step`` steps are done. True if ``boundary`` should be called soon."""
+        if step == self._step:
+            return False
+        self._step = step
+        return self.launch.step(step)
+
+    def score(self, metrics: Mapping[str, Any], complete: bool) -> None:
+        """``metrics`` describe the weights as they are now. ``complete`` if no others exist."""
+        if not self.ranks.rank and (scored := self._scores.wanted(metrics, complete)):
+            self.launch.request(scored)
+
+    def boundary(self, where: Where, *, last: bool = False) -> None:
+        if last:
+            self.launch.finish(where, save=True)
+        else:
+            self.launch.boundary(where, epoch_ended=not where[2])
+
+    def close_loaders(self) -> None:
+        for tracked in self.loaders:
+            tracked.close()
+
+    def inexact(self, reason: str) -> None:
+        self._warn_once(f"this resume is not exact: {reason}")
+
+    def _lead(self, given: LocalStorage | None) -> None:
+        attachment, ranks = self._attachment, self.ranks
+        settings = replace(attachment.settings, config=self._config)
+        if self._elsewhere and settings.resume != "never":
+            settings = replace(settings, resume="auto")
+        try:
+            if given is not None:
+                read_newest(given, self._read)
+            restore = self._pass_over if self._elsewhere else self._read
+            self.launch = launch = begin(
+                attachment.storage,
+                settings,
+                attachment.clock,
+                self._encode,
+                copy_in,
+                restore,
+                ranks.agreement,
+            )
+        except KeepstepError as error:
+            ranks.from_first(error)
+            raise
+        self.push(self._close_launch)
+        ended_well = launch.resumed is not None and launch.past.exited_at == launch.resumed.step
+        self.goes_on = self._elsewhere or ended_well
+        ranks.from_first((self.stored and self.stored.where, self.goes_on))
+
+    def _follow(self, follower: Follower) -> None:
+        self.launch = follower
+        self.push(self._close_launch)
+        word = self.ranks.from_first(None)
+        if isinstance(word, KeepstepError):
+            raise word
+        where, self.goes_on = word
+        if where is None:
+            return
+        if as_own(where) is None:
+            raise KeepstepError(
+                f"rank {self.ranks.rank} cannot see {where}, which rank 0 resumes from. "
+                "Give a directory on a file system that all ranks share"
+            )
+        self._read(Stored(LocalStorage(where), ""))
+
+    def _read(self, stored: Stored) -> None:
+        check_framework(stored, self._adapter.framework)
+        self._adapter.read(stored)
+        self.stored = stored
+
+    def _pass_over(self, stored: Stored) -> None:
+        self._passed_over = stored.storage
+
+    def _leave_line(self, step: int) -> None:
+        """Later checkpoints would outrank the new ones, so they go aside as in a rollback."""
+        if (storage := self._passed_over) is not None:
+            for folder in reversed(committed_folders(storage)):
+                if catalog.position(folder)[0] > step:
+                    moved = catalog.set_aside(storage, folder, catalog.UNDONE)
+                    notice(f"rolling back: {folder} is now {moved}")
+        self.launch.request({})
+
+    def _take_part(self, stored: Stored) -> None:
+        parts, rank = stored.manifest.ranks, self.ranks.rank
+        self._part = read_value(stored, parts[rank % len(parts)])
+        self.saved = self._part["trainer"]
+        if rank >= len(parts):  # Two ranks must not draw the same numbers.
+            self._part["rng"] = {}
+        self.changes = config_changes(stored.manifest.summary.config, self._config)
+
+    def _announce(self, stored: Stored, where: Where) -> None:
+        place = f"in epoch {where[1]}" if where[2] else f"before epoch {where[1]}"
+        notice(f"resumed at step {where[0]} ({place}) from {stored.where}")
+        if self.changes:
+            warn(
+                f"{'; '.join(self.changes)}. What the checkpoint holds, learning rates included, "
+                "is restored as it was"
+            )
+        before = {**self._part["environment"], "the number of ranks": len(stored.manifest.ranks)}
+        for what, now in {**environment(), "the number of ranks": self.ranks.size}.items():
+            if (then := before.get(what, now)) != now:
+                self.inexact(f"{what} was {then} and is now {now}")
+
+    def _saved_feeds(self, index: int) -> Any:
+        saved = self._part.get("feeds", ())
+        return saved[index] if index < len(saved) else None
+
+    def _progress(self, total: int) -> Progress:
+        step = self.stored.manifest.summary.step if self.stored else 0
+        return Progress(total, self._attachment.clock.now, lambda: self.launch.stop_if_asked(step))
+
+    def _encode(self) -> Encoded:
+        part = {
+            "framework": self._adapter.framework,
+            "rng": self.rng.get(),
+            "trainer": self._adapter.own(),
+            "feeds": [tracked.feeds.export(in_own_loop=False) for tracked in self.loaders],
+            "environment": environment(),
+        }
+        with self.rng.preserved():  # Hooks that run only for a save must not move training.
+            encoded = self._adapter.shared()
+        stem = encoded.leaves.new_file(catalog.OWN_STEM)
+        encoder = TorchEncoder(encoded.leaves, stem, shared=True)
+        parts = enumerate(self.ranks.to_first(part))
+        return replace(encoded, ranks=tuple(encoder.encode(p, (f"rank {n}",)) for n, p in parts))
+
+    def _release_loaders(self) -> None:
+        for tracked in self.loaders:
+            private.take_back(tracked.loader)
+        self.close_loaders()
+        self.loaders = []
+
+    def _close_launch(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.launch.close(self._step, error, record_exit=True)
+
+
+def check_framework(stored: Stored, framework: str) -> None:
+    part = stored.manifest.ranks[0] if stored.manifest.ranks else {}
+    writer = part.get("framework") if isinstance(part, dict) else None
+    if writer != framework:
+        by = f"keepstep.{writer}" if writer else "Run, or by another part of keepstep"
+        raise KeepstepError(
+            f"{stored.where} was written by {by}, and not by keepstep.{framework}. "
+            "To start from its weights, load them into the model and give a new directory"
+        )

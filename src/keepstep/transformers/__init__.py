@@ -1,0 +1,6 @@
+"""keepstep for Transformers: ``attach(trainer, directory)``, and then a plain ``train``."""
+
+from keepstep.transformers.attachment import attach
+from keepstep.transformers.pretrained import export
+
+__all__ = ["attach", "export"]

@@ -1,0 +1,111 @@
+"""``attach``: which trainers are served, and which checkpoint ``train`` is to start from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from keepstep._arguments import wrong
+from keepstep.cluster.deadline import Deadline
+from keepstep.errors import KeepstepError
+from keepstep.policy.conditions import Policy
+from keepstep.policy.intervals import Adaptive
+from keepstep.policy.retention import Last, Rule
+from keepstep.trainers.attachment import Attachment, as_own
+from keepstep.trainers.patching import Patches
+from keepstep.transformers import private
+from keepstep.transformers.training import Training
+
+
+def attach(
+    trainer: Any,
+    directory: str | os.PathLike[str],
+    *,
+    every: Policy | None = Adaptive(),  # noqa: B008 - it is frozen
+    keep: Rule | Sequence[Rule] = Last(2),  # noqa: B008
+    mirror: str | os.PathLike[str] | None = None,
+    resume: Literal["auto", "must", "never"] | int = "auto",
+    deadline: Deadline = "auto",
+    max_failed_saves: int = 5,
+) -> None:
+    """Have ``trainer.train`` save to ``directory``, and go on from its newest good checkpoint.
+
+    The arguments are those of ``Run``. A ``resume_from_checkpoint`` given to ``train`` still
+    wins. Attaching again replaces the earlier attachment.
+    """
+    if not any(kind.__module__ == "transformers.trainer" for kind in type(trainer).__mro__):
+        raise wrong("trainer", "a Transformers Trainer", trainer, of_type=True)
+    attachment = Attachment.checked(
+        directory,
+        mirror,
+        every=every,
+        keep=keep,
+        resume=resume,
+        deadline=deadline,
+        max_failed_saves=max_failed_saves,
+    )
+    private.check(trainer)
+    if strategy := _unserved(trainer):
+        raise KeepstepError(
+            f"keepstep cannot serve {strategy}: it needs the whole state in each process. "
+            "Use one device or DDP, or leave attach() out"
+        )
+    earlier = trainer.train
+    train = earlier.train if isinstance(earlier, _Train) else earlier
+    trainer.train = _Train(trainer, train, attachment)
+
+
+def _unserved(trainer: Any) -> str | None:
+    kind = trainer.accelerator.distributed_type.value
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        return {"DEEPSPEED": "DeepSpeed"}.get(kind, str(kind))
+    parallel = getattr(trainer.accelerator, "parallelism_config", None)
+    found = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
+        "tensor, context or sequence parallelism": trainer.is_distributed_loading_by_transformers
+        or (parallel is not None and parallel.total_size != parallel.dp_replicate_size),
+    }
+    return next((name for name, is_used in found.items() if is_used), None)
+
+
+class _Train:
+    """Stands where the trainer's ``train`` method was."""
+
+    def __init__(self, trainer: Any, train: Callable[..., Any], attachment: Attachment) -> None:
+        self.train = train
+        self._trainer = trainer
+        self._attachment = attachment
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else kwargs.get("resume_from_checkpoint")
+        own = given if as_own(given) else None
+        if own or (given is True and not self._has_own_checkpoint()):
+            if args:
+                args = (None, *args[1:])
+            else:
+                kwargs["resume_from_checkpoint"] = None
+
+        # Each try of auto_find_batch_size comes through here anew.
+        def loop(original: Callable[..., Any], batch_size: int, **options: Any) -> Any:
+            if options.get("trial") is not None:
+                raise KeepstepError(
+                    "keepstep cannot serve hyperparameter_search: its trials would resume from "
+                    "one another. Attach to the trainer that trains with the chosen values"
+                )
+            chosen = own or options.get("resume_from_checkpoint")
+            with Training(self._trainer, self._attachment, chosen) as training:
+                result = original(batch_size, **options)
+                training.check_was_followed()
+                return result
+
+        with Patches() as patches:
+            patches.wrap(self._trainer, private.HOOKS["loop"], loop)
+            return self.train(*args, **kwargs)
+
+    def _has_own_checkpoint(self) -> bool:
+        from transformers.trainer_utils import get_last_checkpoint
+
+        folder = self._trainer.args.output_dir
+        return os.path.isdir(folder) and get_last_checkpoint(folder) is not None

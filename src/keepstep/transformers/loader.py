@@ -1,0 +1,77 @@
+"""Following the loader under Accelerate's wrapper, which reads one batch ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from keepstep.torch.loaders.feed import Saved
+from keepstep.torch.loaders.hooks import swapped
+from keepstep.trainers.loaders import Tracked
+
+
+class TrainLoader:
+    def __init__(self, tracked: Tracked, loader: Any, world_size: int) -> None:
+        self.used = 0
+        """The batches that the Trainer has taken in this epoch."""
+        self._tracked = tracked
+        self._loader = loader
+        self._is_wrapped = "base_dataloader" in getattr(loader, "__dict__", ())
+        self._dispatches = self._is_wrapped and hasattr(type(loader), "_fetch_batches")
+        # When the first rank reads for all, one batch is made of one draw for each rank.
+        self._draws_a_batch = world_size if self._dispatches and not loader.split_batches else 1
+        base = loader.base_dataloader if self._is_wrapped else loader
+        tracked.follow(base, reads_ahead=2 * self._draws_a_batch * self._is_wrapped)
+
+    @contextmanager
+    def followed(self) -> Iterator[Any]:
+        """Yields what the epoch is to iterate over."""
+        stand_in = _StandIn(self._tracked)
+        if self._is_wrapped:
+            with swapped(self._loader, base_dataloader=stand_in):
+                yield self._loader
+        else:
+            yield stand_in
+
+    def skip(self, batches: int, epoch: int, rank: int) -> None:
+        """For one of the Trainer's own checkpoints, which tells only how many are done."""
+        self._set_epoch(epoch)
+        self._tracked.skip(0 if self._dispatches and rank else batches * self._draws_a_batch)
+        self.used = batches
+
+    def export(self) -> Saved:
+        return {"used": self.used, "pass": self._tracked.export(self.used * self._draws_a_batch)}
+
+    def resume(self, saved: Saved, epoch: int) -> None:
+        self._set_epoch(epoch)
+        self._tracked.resume(saved["pass"])
+        self.used = saved["used"]
+        if saved["pass"] is not None and not self._dispatches:  # A new batch size moves the place.
+            self.used += self._tracked.draws - saved["pass"]["place"]["taken"]
+
+    def _set_epoch(self, epoch: int) -> None:
+        """As the Trainer does, but only after the pass must have begun."""
+        wrapped_sampler = getattr(getattr(self._loader, "batch_sampler", None), "batch_sampler", 0)
+        for owner in (self._loader, wrapped_sampler):
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)
+
+
+class _StandIn:
+    def __init__(self, tracked: Tracked) -> None:
+        self.__tracked = tracked
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__tracked.loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__tracked)
+
+    def __len__(self) -> int:
+        return len(self.__tracked)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Accelerate's wrapper passes for a DataLoader by showing this."""
+        return type(self.__tracked.loader)

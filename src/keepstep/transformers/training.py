@@ -1,0 +1,288 @@
+"""One ``train``: where its boundaries lie, and how a resumed one gets back to its own.
+
+A boundary follows a step, and the logging, evaluation and saving that were due after it. That of
+an epoch's last step follows the epoch's end too. A training that stops inside an epoch takes its
+last checkpoint before that end, so that a later one can go on from the very batch.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+from keepstep.engine.launch import Where
+from keepstep.engine.reader import Stored
+from keepstep.engine.snapshot import Encoded
+from keepstep.errors import KeepstepError
+from keepstep.format.compare import Difference
+from keepstep.torch import marks
+from keepstep.torch.restore import changed, restore
+from keepstep.torch.state import encode
+from keepstep.torch.switches import Switches
+from keepstep.trainers.attachment import Attachment
+from keepstep.trainers.patching import Patches, skipped
+from keepstep.trainers.session import Session
+from keepstep.transformers import objects, pretrained, private, records
+from keepstep.transformers.loader import TrainLoader
+
+Method = Callable[..., Any]
+
+_CONFIG = (
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "weight_decay",
+    "optim",
+    "max_steps",
+    "num_train_epochs",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "seed",
+)
+_SKIPPED = "steps_trained_in_current_epoch"
+_NOT_A_PATH = "keepstep"
+"""The Trainer begins an epoch in its middle only if it is told of some checkpoint."""
+
+
+class Training(Patches):
+    framework = pretrained.FRAMEWORK
+
+    def __init__(self, trainer: Any, attachment: Attachment, given: object) -> None:
+        super().__init__()
+        self._trainer = trainer
+        self._given = given
+        self._stored: Stored | None = None
+        """Until the training is back where this was taken."""
+        self._loader: TrainLoader | None = None
+        self._started = self._ended = self._mid_epoch = False
+        self._stepped = self._has_evaluated = False
+        self._epoch = self._batches = self._logged = 0
+        self._began = time.time()
+        self._heads: dict[str, Any] = {}
+        """How things stood before each piece of code that a resume runs again."""
+        self._session = self.enter_context(Session(attachment, self))
+        self._hook("make_state", self._make_state)
+        self._hook("prepare", self._prepare)
+        self._hook("epoch", self._run_epoch)
+        self._hook("fetch", self._fetch)
+        self._hook("after_step", self._after_step)
+        self._hook("evaluate", self._evaluate)
+        self._hook("finalize", self._finalize)
+
+    def check_was_followed(self) -> None:
+        if not self._started:
+            raise _own_loop(self._trainer)
+
+    # For the session
+
+    def shared(self) -> Encoded:
+        return encode({**objects.state_of(self._trainer), pretrained.RECIPE: self._recipe})
+
+    def own(self) -> dict[str, Any]:
+        trainer, ddp = self._trainer, self._trainer.model_wrapped
+        own_buffers = self._session.ranks.rank and not getattr(ddp, "broadcast_buffers", False)
+        model = objects.state_of(trainer)["model"] if own_buffers else None
+        saved = model.state_dict().keys() if model else ()
+        return {
+            "heads": self._heads,
+            "should_stop": bool(trainer.control.should_training_stop),
+            "at_limit": trainer.state.global_step >= trainer.state.max_steps,
+            "runtime": time.time() - self._began,
+            "records": records.export(trainer),
+            "switches": self._switches.export(),
+            "base": self._base,
+            "buffers": {k: v for k, v in model.named_buffers() if k in saved} if model else {},
+            "loader": self._loader.export() if self._loader and self._mid_epoch else None,
+        }
+
+    def read(self, stored: Stored) -> None:
+        # The optimizer does not exist yet, so the bytes are read again once it does.
+        if not self._session.ranks.rank:
+            stored.verify()
+        self._stored = stored
+
+    # Setting up
+
+    def _hook(self, role: str, wrapper: Method) -> None:
+        self.wrap(self._trainer, private.HOOKS[role], wrapper)
+
+    def _make_state(self, make: Method, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """Returns the epoch to begin with, and the batches of it that the Trainer is to skip."""
+        trainer, session = self._trainer, self._session
+        config = {name: getattr(trainer.args, name, None) for name in _CONFIG}
+        session.open(trainer.args.world_size, config, self._given, remakes_loaders=False)
+        self._epoch, skip = make(*args, **kwargs)
+        if self._stored is None:
+            return self._epoch, skip
+        saved, summary = session.saved, self._stored.manifest.summary
+        records.restore_state(trainer, saved["records"])
+        self._heads, self._epoch = dict(saved["heads"]), summary.epoch
+        self._mid_epoch = summary.mid_epoch
+        self._began -= saved["runtime"]
+        stopped = saved["should_stop"] and not saved["at_limit"]
+        self._ended = summary.step >= trainer.state.max_steps or (stopped and self._stays_stopped())
+        if self._ended and not self._mid_epoch:
+            return max(self._epoch, trainer.state.num_train_epochs), 0
+        return self._epoch, 0
+
+    def _stays_stopped(self) -> bool:
+        attributes = self._session.saved["records"]["callbacks"]
+        return not self._session.goes_on or any(
+            attributes.get(key, {}).get("early_stopping_patience_counter", 0)
+            >= getattr(callback, "early_stopping_patience", float("inf"))
+            for key, callback in records.callbacks(self._trainer)
+        )
+
+    def _prepare(self, prepare: Method, *args: Any, **kwargs: Any) -> Any:
+        trainer, session = self._trainer, self._session
+        prepared = prepare(*args, **kwargs)
+        state, model = objects.state_of(trainer), objects.plain_model(trainer)
+        self._switches = Switches({"model": model})
+        self._base = objects.sample_of_base(trainer)
+        recipe = pretrained.recipe(model, state["model"].state_dict())
+        self._recipe = json.dumps(recipe).encode()
+        if (stored := self._stored) is not None:
+            extra = stored.manifest.objects.keys() - {*state, pretrained.RECIPE}
+            known = [Difference(name, "in the checkpoint, but not here") for name in sorted(extra)]
+            restore(stored, state, growing=["optimizer"], known=known, hints=session.changes)
+            if session.saved["base"] != self._base:
+                session.inexact("the frozen base model is not the one the adapters were trained on")
+        handler = trainer.callback_handler
+        self.wrap(handler, "on_train_begin", self._begin_training)
+        self.wrap(handler, "on_epoch_begin", self._begin_epoch)
+        self.wrap(handler, "on_step_end", self._end_step)
+        return prepared
+
+    # Going back to the checkpoint's place
+
+    def _begin_training(self, begin: Method, *args: Any) -> Any:
+        rng = self._session.rng
+        rng.set(self._heads.setdefault("train", rng.get()))
+        return begin(*args)
+
+    def _evaluate(self, evaluate: Method, *args: Any, **kwargs: Any) -> Any:
+        """``eval_on_start`` has had its turn if this is a resume."""
+        return evaluate(*args, **kwargs) if self._stored is None else {}
+
+    def _begin_epoch(self, begin: Method, *args: Any) -> Any:
+        rng, state = self._session.rng, objects.state_of(self._trainer)
+        if not self._started and not self._mid_epoch:
+            self._arrive()
+        if self._stored is None:
+            self._heads["epoch"] = rng.get(), marks.mark(state, {})
+        else:
+            marks.rewind(state, {}, self._heads["epoch"][1], set())
+            rng.set(self._heads["epoch"][0])
+        return begin(*args)
+
+    def _arrive(self) -> None:
+        trainer, saved, stored = self._trainer, self._session.saved, self._stored
+        if stored is not None:
+            state = objects.state_of(trainer)
+            if names := changed(stored, state):
+                restore(stored, state, only=names, growing=names)
+            records.restore(trainer, saved["records"])
+            self._switches.restore(saved["switches"])
+            for name, buffer in saved["buffers"].items():
+                state["model"].get_buffer(name).detach().copy_(buffer)
+            trainer.control.should_training_stop = self._ended
+        self._stored, self._started = None, True
+        self._logged = len(trainer.state.log_history)
+        self._session.start_at(self._where())
+
+    def _run_epoch(self, run: Method, **options: Any) -> None:
+        trainer, session = self._trainer, self._session
+        self._epoch, self._batches = options["epoch"], options["steps_in_epoch"]
+        loader = TrainLoader(session.loader(0), options["train_dataloader"], session.ranks.size)
+        self._loader = loader
+        with Patches() as epoch:
+            if self._stored is not None:
+                self._resume_epoch(loader, options)
+                epoch.wrap(trainer, private.HOOKS["load_rng"], skipped)
+            elif self._epoch == options["epochs_trained"] and options[_SKIPPED]:
+                loader.skip(options[_SKIPPED], self._epoch, session.ranks.rank)
+            epoch.wrap(trainer, private.HOOKS["skip_batches"], lambda _, same, count: same)
+            options["train_dataloader"] = epoch.enter_context(loader.followed())
+            session.launch.between_steps()
+            run(**options)
+        session.close_loaders()
+        if not self._ended:
+            self._epoch, self._mid_epoch = self._epoch + 1, False
+            self._ended = trainer.control.should_training_stop
+            self._ended |= self._epoch >= trainer.state.num_train_epochs
+            session.launch.between_steps()
+            self._score(evaluated=False)
+            session.boundary(self._where(), last=self._ended)
+
+    def _resume_epoch(self, loader: TrainLoader, options: dict[str, Any]) -> None:
+        if self._ended:  # Only the epoch's end is left to run.
+            options["num_update_steps_per_epoch"], loader.used = 0, 1
+        elif self._trainer.args.ignore_data_skip:
+            self._session.inexact("with ignore_data_skip=True, the epoch's data starts over")
+        else:
+            loader.resume(self._session.saved["loader"], self._epoch)
+        options["resume_from_checkpoint"] = _NOT_A_PATH
+        options[_SKIPPED] = loader.used
+        self._arrive()
+
+    # Boundaries
+
+    def _fetch(self, fetch: Method, *args: Any, **kwargs: Any) -> Any:
+        loader = self._loader
+        if loader is None:
+            raise _own_loop(self._trainer)
+        fetched = fetch(*args, **kwargs)
+        loader.used += len(fetched[0])
+        return fetched
+
+    def _end_step(self, end: Method, *args: Any) -> Any:
+        if not self._started:
+            raise _own_loop(self._trainer)
+        self._stepped = True
+        return end(*args)
+
+    def _after_step(self, act: Method, *args: Any, **kwargs: Any) -> Any:
+        """It is also called at an epoch's end."""
+        trainer, session = self._trainer, self._session
+        stepped, self._stepped = self._stepped, False
+        evaluates, saves = trainer.control.should_evaluate, trainer.control.should_save
+        due = stepped and session.step(trainer.state.global_step)
+        result = act(*args, **kwargs)
+        if evaluates or saves:
+            session.launch.between_steps()
+        self._has_evaluated |= evaluates
+        assert self._loader is not None
+        if stepped and self._loader.used < self._batches and not trainer.control.should_epoch_stop:
+            self._mid_epoch, self._ended = True, trainer.control.should_training_stop
+            if self._score(evaluates) or due or self._ended:
+                session.boundary(self._where(), last=self._ended)
+        return result
+
+    def _score(self, evaluated: bool) -> bool:
+        """True if anything was logged for the weights as they are now."""
+        state = self._trainer.state
+        logs, self._logged = state.log_history[self._logged :], len(state.log_history)
+        metrics = {k: v for log in logs if log["step"] == state.global_step for k, v in log.items()}
+        for name in ("step", "epoch"):
+            metrics.pop(name, None)
+        never_evaluates = self._trainer.args.eval_strategy == "no"
+        self._session.score(metrics, self._has_evaluated or (never_evaluates and bool(metrics)))
+        return bool(metrics) or evaluated
+
+    def _finalize(self, finalize: Method, trial: Any, samples: int, began: float) -> Any:
+        if not self._started:
+            self._arrive()
+        # The totals cover the whole run, and so must the time that speeds are reckoned by.
+        return finalize(trial, samples, self._began)
+
+    def _where(self) -> Where:
+        return self._trainer.state.global_step, self._epoch, self._mid_epoch
+
+
+def _own_loop(trainer: Any) -> KeepstepError:
+    return KeepstepError(
+        f"keepstep cannot serve {type(trainer).__name__}, which has a training loop of its own. "
+        "Use keepstep.torch.Run inside that loop, and leave attach() out"
+    )
