@@ -7,9 +7,12 @@ import signal
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing import forkserver
+from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "keepstep.torch", "pytest"])
+_PRELOADED = ["torch", "torch._dynamo", "keepstep.torch", "pytest"]
+_context.set_forkserver_preload(_PRELOADED)
 _pipe = None
 
 
@@ -103,6 +106,22 @@ def start(function, *args, **kwargs):
 
 def call(function, *args, **kwargs):
     return start(function, *args, **kwargs).finish()
+
+
+class Server:
+    """A second server, which has imported ``modules`` too. It starts when it is first needed."""
+
+    def __init__(self, *modules):
+        self._server = forkserver.ForkServer()
+        self._server.set_forkserver_preload([*_PRELOADED, *modules])
+
+    def start(self, function, *args, **kwargs):
+        connect = self._server.connect_to_new_process
+        with mock.patch.object(forkserver, "connect_to_new_process", connect):
+            return start(function, *args, **kwargs)
+
+    def call(self, function, *args, **kwargs):
+        return self.start(function, *args, **kwargs).finish()
 
 
 def await_parent():

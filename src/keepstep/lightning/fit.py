@@ -15,13 +15,14 @@ from keepstep.engine.reader import Stored
 from keepstep.engine.snapshot import Encoded
 from keepstep.lightning import contents
 from keepstep.lightning.per_rank import PerRank
-from keepstep.lightning.private import Internals
+from keepstep.lightning.private import Internals, iterating_over
 from keepstep.lightning.requeue import requeueing
 from keepstep.lightning.restoring import Restoring
 from keepstep.torch import marks
 from keepstep.torch.loaders.feed import length_of
 from keepstep.torch.loaders.hooks import swapped
 from keepstep.trainers.attachment import Attachment, as_own
+from keepstep.trainers.loaders import Tracked
 from keepstep.trainers.patching import Patches, skipped
 from keepstep.trainers.session import Session
 
@@ -48,6 +49,8 @@ class Fit(Patches):
         """How things stood before each piece of code that a resume runs again."""
         self.enter_context(requeueing(internals.cluster))
         self._session = self.enter_context(Session(attachment, self))
+        self._loaders: list[Tracked] = []
+        self._validating = Patches()
         self._following = self.enter_context(Patches())
         self._hook("load_modules", self._load_modules)
         self._hook("load_training", self._load_training)
@@ -67,7 +70,7 @@ class Fit(Patches):
         return {
             "heads": self._heads,
             "should_stop": bool(self._trainer.should_stop),
-            "loaders": [each.export(each.draws - ahead) for each in self._session.loaders],
+            "loaders": [each.export(each.draws - ahead) for each in self._loaders],
             "fetching": internals.export_fetching() if self._mid_epoch else None,
             "rank": self._per_rank.export(self._steps_done(), accumulating),
         }
@@ -112,6 +115,7 @@ class Fit(Patches):
         self._hook("epoch_start", self._epoch_start)
         self._hook("batch_end", self._batch_end)
         self._hook("validate", self._validate)
+        self._hook("reset_validation", self._reset_validation)
         self._hook("epoch_end", self._epoch_end)
         if self._restoring is not None:
             self._hook("sanity_check", skipped)
@@ -134,14 +138,25 @@ class Fit(Patches):
 
     def _follow_loaders(self, load_states: Method) -> None:
         load_states()
-        loaders = self._internals.combined_loader.flattened
-        stand_ins = list(map(self._session.loader, range(len(loaders))))
+        combined, track = self._internals.combined_loader, self._session.track
         # Lightning reads a batch ahead unless every loader tells its length.
-        for stand_in, loader in zip(stand_ins, loaders, strict=True):
-            stand_in.follow(loader, reads_ahead=int(not all(map(_has_length, loaders))))
+        ahead = int(None in map(length_of, combined.flattened))
+        self._loaders = [track(f"train {n}", x, ahead) for n, x in enumerate(combined.flattened)]
+        for stand_in in self._loaders:
             stand_in.dormant = self._restoring is not None
         self._following.close()
-        self._following.callback(self._internals.iterate_over(stand_ins))
+        self._following.enter_context(iterating_over(combined, self._loaders))
+
+    def _reset_validation(self, reset: Method) -> None:
+        """Other loaders begin each pass from the generators that a checkpoint holds anyway."""
+        combined = self._internals.validation_loader
+        stand_ins = list(combined.flattened)
+        for index, loader in enumerate(stand_ins):
+            if getattr(loader, "persistent_workers", False):
+                stand_ins[index] = self._session.track(f"validation {index}", loader)
+                self._validating.callback(stand_ins[index].close)
+        with iterating_over(combined, stand_ins):
+            reset()
 
     # Going back to the checkpoint's place
 
@@ -149,7 +164,7 @@ class Fit(Patches):
         loop = self._trainer.fit_loop
         epoch, rng = self._heads["loaders"]
         self._session.rng.set(rng)
-        with swapped(loop.epoch_progress.current, processed=epoch):
+        with swapped(loop.epoch_progress.current, processed=epoch, completed=epoch):
             loop.setup_data()
         self._trainer.should_stop = self._session.saved["should_stop"] and (
             not self._session.goes_on or any(map(_has_stopped_early, self._trainer.callbacks))
@@ -194,7 +209,7 @@ class Fit(Patches):
         session.start_at(self._where())
 
     def _resume_loaders(self, saved: dict[str, Any]) -> None:
-        loaders, places = self._session.loaders, saved["loaders"]
+        loaders, places = self._loaders, saved["loaders"]
         if len(places) != len(loaders):
             self._session.inexact(f"there were {len(places)} loaders, and are {len(loaders)} now")
             places = [None] * len(loaders)
@@ -213,7 +228,8 @@ class Fit(Patches):
 
     def _validate(self, validate: Method) -> Any:
         self._validated = self._has_validated = not self._trainer.sanity_checking
-        return validate()
+        with self._validating:
+            return validate()
 
     def _batch_end(self, end: Method, *args: Any) -> None:
         session, self._validated = self._session, False
@@ -233,7 +249,8 @@ class Fit(Patches):
     def _epoch_end(self, end: Method) -> None:
         trainer, session = self._trainer, self._session
         end()
-        session.close_loaders()
+        for loader in self._loaders:
+            loader.close()
         if self._ended:
             return
         session.step(self._steps_done())
@@ -256,10 +273,6 @@ class Fit(Patches):
 
     def _where(self) -> Where:
         return self._steps_done(), self._trainer.current_epoch, self._mid_epoch
-
-
-def _has_length(loader: Any) -> bool:
-    return length_of(loader) is not None
 
 
 def _has_stopped_early(callback: Any) -> bool:

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchmetrics import Metric, MetricCollection
 
 from keepstep.lightning.private import Internals, metric_state
 from keepstep.torch.gradients import Gradients, restore_gradients
 from keepstep.torch.switches import Switches
+from keepstep.trainers import replica
 
 
 class PerRank:
@@ -38,7 +40,7 @@ class PerRank:
         def stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
             gradients.applied(optimizer, steps_done())
 
-        closing.enter_context(torch.optim.optimizer.register_optimizer_step_post_hook(stepped))
+        closing.callback(register_optimizer_step_post_hook(stepped).remove)
 
     def export(self, steps_done: int, accumulating: bool) -> dict[str, Any]:
         return {
@@ -47,21 +49,20 @@ class PerRank:
             "gradients": self._gradients.export(steps_done + 2 * accumulating),
             "logs": self._internals.export_logs(),
             "metrics": {name: metric_state(metric) for name, metric in self._metrics()},
-            "buffers": dict(self._module.named_buffers()) if self._has_own_buffers() else {},
+            "replica": replica.export(self._module, self._trainer.model, self._trainer.global_rank),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         device = self._trainer.strategy.root_device
-        saved = apply_to_collection(saved, torch.Tensor, lambda tensor: tensor.to(device))
+        # Copies, as metrics that shared their totals each add to them at their first update.
+        saved = apply_to_collection(saved, torch.Tensor, lambda x: x.to(device, copy=True))
         self._switches.restore(saved["switches"])
         restore_gradients(self.state(), saved["gradients"])
         self._internals.restore_logs(saved["logs"])
         for name, metric in self._metrics():
             for key, value in saved["metrics"].get(name, {}).items():
                 setattr(metric, key, value)
-        for name, buffer in self._module.named_buffers():
-            if name in saved["buffers"] and saved["buffers"][name].shape == buffer.shape:
-                buffer.detach().copy_(saved["buffers"][name])
+        replica.restore(self._module, self._trainer.model, saved["replica"])
 
     def _metrics(self) -> Iterator[tuple[str, Metric]]:
         for name, module in self._module.named_modules():
@@ -69,8 +70,3 @@ class PerRank:
                 module.values(copy_state=False)  # Members that share totals are brought up to date.
             elif isinstance(module, Metric):
                 yield name, module
-
-    def _has_own_buffers(self) -> bool:
-        """Unless it is told not to, DDP gives every rank the first one's before each step."""
-        ddp = self._trainer.strategy.model
-        return bool(self._trainer.global_rank) and not getattr(ddp, "broadcast_buffers", False)

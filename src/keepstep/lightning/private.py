@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +28,7 @@ HOOKS = {
     "epoch_end": "fit_loop.on_advance_end",
     "reset_epoch": "fit_loop.epoch_loop.reset",
     "batch_end": "fit_loop.epoch_loop.on_advance_end",
+    "reset_validation": "fit_loop.epoch_loop.val_loop.reset",
     "validate": "fit_loop.epoch_loop.val_loop.run",
 }
 """The methods that a fit wraps, by what they do."""
@@ -47,6 +49,7 @@ _NAMES = (
     "_checkpoint_connector._ckpt_path",
     "_checkpoint_connector.dump_checkpoint",
     "fit_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
     "fit_loop._data_fetcher",
     "fit_loop._resuming_from_checkpoint",
     "fit_loop.on_iteration_done",
@@ -159,18 +162,9 @@ class Internals:
     def combined_loader(self) -> Any:
         return self._loop._combined_loader
 
-    def iterate_over(self, stand_ins: list[Any]) -> Callable[[], None]:
-        """Only iteration sees them: users and callbacks keep the loaders. Returns the undoing."""
-        loader = self.combined_loader
-        kind = type(loader)
-
-        def iterate(loader: Any) -> Iterator[Any]:
-            with swapped(loader, _flattened=stand_ins):
-                batches: Iterator[Any] = kind.__iter__(loader)
-                return batches
-
-        loader.__class__ = type(kind.__name__, (kind,), {"__iter__": iterate})
-        return lambda: setattr(loader, "__class__", kind)
+    @property
+    def validation_loader(self) -> Any:
+        return self._epoch_loop.val_loop._combined_loader
 
     @property
     def batches_ahead(self) -> int:
@@ -229,6 +223,19 @@ class Internals:
                 )
             if result.value is not None:
                 self._epoch_loop._results[key] = result
+
+
+@contextmanager
+def iterating_over(combined: Any, stand_ins: list[Any]) -> Iterator[None]:
+    """Only a CombinedLoader's passes see the ``stand_ins``: users and callbacks keep the loaders."""
+    kind = type(combined)
+
+    def iterate(combined: Any) -> Any:
+        with swapped(combined, _flattened=stand_ins):
+            return kind.__iter__(combined)
+
+    with swapped(combined, __class__=type(kind.__name__, (kind,), {"__iter__": iterate})):
+        yield
 
 
 def metric_state(metric: Any) -> dict[str, Any]:

@@ -71,10 +71,8 @@ class Tracked:
     def skip(self, count: int) -> None:
         """Have the next pass begin after ``count`` draws, of which nothing else is known."""
         with self._rng.preserved():
-            iter(self)
-            place = self.feeds.place() or {}
-            self.close()
-        self.resume({"place": {**place, "taken": count}, "ahead": []})
+            self._source = self.feeds.skip(self.loader, count)
+        self.draws, self._resumed = count, True
 
     def export(self, used: int) -> Saved | None:
         """The place after the first ``used`` draws of this pass; None between passes."""

@@ -23,6 +23,6 @@ def drafted(output: str | os.PathLike[str]) -> Iterator[Path]:
         parent.make_folder("")
         with tempfile.TemporaryDirectory(".keepstep-draft", ".", target.parent) as scratch:
             yield (draft := Path(scratch, target.name))
-            for written in (*draft.glob("*"), draft):
+            for written in (*draft.rglob("*"), draft):
                 parent.sync_folder(str(written))
             parent.rename(str(draft), target.name)

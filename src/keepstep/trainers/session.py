@@ -64,7 +64,7 @@ class Session(ExitStack):
     def __init__(self, attachment: Attachment, adapter: Adapter) -> None:
         super().__init__()
         self.rng = AllGenerators()
-        self.loaders: list[Tracked] = []
+        self._loaders: dict[str, Tracked] = {}
         self.stored: Stored | None = None
         self.saved: dict[str, Any] = {}
         """What ``Adapter.own`` gave for this rank."""
@@ -94,16 +94,18 @@ class Session(ExitStack):
         if self.stored is not None:
             self._take_part(self.stored)
         context = Context({}, self.inexact, self._progress)
-        self._feeds = Feeds(context, self._saved_feeds(0))
+        self._feeds = Feeds(context, self._part.get("census"))
         self.enter_context(self._feeds.watching(_Stage(remakes_loaders)))
         self.callback(self._release_loaders)
+        for name, saved in self._part.get("feeds", {}).items():
+            self._loaders[name] = Tracked(self._feeds.beside(saved), self.rng)
 
-    def loader(self, index: int) -> Tracked:
-        while len(self.loaders) <= index:
-            count = len(self.loaders)
-            feeds = self._feeds.beside(self._saved_feeds(count)) if count else self._feeds
-            self.loaders.append(Tracked(feeds, self.rng))
-        return self.loaders[index]
+    def track(self, name: str, loader: Any, reads_ahead: int = 0) -> Tracked:
+        """The stand-in for the loader that each launch knows by ``name``."""
+        if name not in self._loaders:
+            self._loaders[name] = Tracked(self._feeds.beside(None), self.rng)
+        self._loaders[name].follow(loader, reads_ahead)
+        return self._loaders[name]
 
     def start_at(self, where: Where) -> None:
         """Everything is restored, and the first step comes next."""
@@ -134,10 +136,6 @@ class Session(ExitStack):
             self.launch.finish(where, save=True)
         else:
             self.launch.boundary(where, epoch_ended=not where[2])
-
-    def close_loaders(self) -> None:
-        for tracked in self.loaders:
-            tracked.close()
 
     def inexact(self, reason: str) -> None:
         self._warn_once(f"this resume is not exact: {reason}")
@@ -222,10 +220,6 @@ class Session(ExitStack):
             if (then := before.get(what, now)) != now:
                 self.inexact(f"{what} was {then} and is now {now}")
 
-    def _saved_feeds(self, index: int) -> Any:
-        saved = self._part.get("feeds", ())
-        return saved[index] if index < len(saved) else None
-
     def _progress(self, total: int) -> Progress:
         step = self.stored.manifest.summary.step if self.stored else 0
         return Progress(total, self._attachment.clock.now, lambda: self.launch.stop_if_asked(step))
@@ -235,7 +229,8 @@ class Session(ExitStack):
             "framework": self._adapter.framework,
             "rng": self.rng.get(),
             "trainer": self._adapter.own(),
-            "feeds": [tracked.feeds.export(in_own_loop=False) for tracked in self.loaders],
+            "census": self._feeds.export(in_own_loop=False),
+            "feeds": {name: each.feeds.export(False) for name, each in self._loaders.items()},
             "environment": environment(),
         }
         with self.rng.preserved():  # Hooks that run only for a save must not move training.
@@ -246,10 +241,10 @@ class Session(ExitStack):
         return replace(encoded, ranks=tuple(encoder.encode(p, (f"rank {n}",)) for n, p in parts))
 
     def _release_loaders(self) -> None:
-        for tracked in self.loaders:
+        while self._loaders:
+            tracked = self._loaders.popitem()[1]
             private.take_back(tracked.loader)
-        self.close_loaders()
-        self.loaders = []
+            tracked.close()
 
     def _close_launch(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.launch.close(self._step, error, record_exit=True)

@@ -3,41 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from keepstep.torch.loaders.feed import Saved
 from keepstep.torch.loaders.hooks import swapped
 from keepstep.trainers.loaders import Tracked
+from keepstep.trainers.session import Session
 
 
-class TrainLoader:
-    def __init__(self, tracked: Tracked, loader: Any, world_size: int) -> None:
+class Loader:
+    def __init__(self, session: Session, name: str, loader: Any) -> None:
         self.used = 0
         """The batches that the Trainer has taken in this epoch."""
-        self._tracked = tracked
         self._loader = loader
+        self._rank, world_size = session.ranks.rank, session.ranks.size
         self._is_wrapped = "base_dataloader" in getattr(loader, "__dict__", ())
         self._dispatches = self._is_wrapped and hasattr(type(loader), "_fetch_batches")
         # When the first rank reads for all, one batch is made of one draw for each rank.
         self._draws_a_batch = world_size if self._dispatches and not loader.split_batches else 1
         base = loader.base_dataloader if self._is_wrapped else loader
-        tracked.follow(base, reads_ahead=2 * self._draws_a_batch * self._is_wrapped)
+        self._tracked = session.track(name, base, 2 * self._draws_a_batch * self._is_wrapped)
 
     @contextmanager
     def followed(self) -> Iterator[Any]:
-        """Yields what the epoch is to iterate over."""
+        """Yields what one pass is to iterate over."""
         stand_in = _StandIn(self._tracked)
-        if self._is_wrapped:
-            with swapped(self._loader, base_dataloader=stand_in):
-                yield self._loader
-        else:
-            yield stand_in
+        with closing(self._tracked):
+            if self._is_wrapped:
+                with swapped(self._loader, base_dataloader=stand_in):
+                    yield self._loader
+            else:
+                yield stand_in
 
-    def skip(self, batches: int, epoch: int, rank: int) -> None:
+    @property
+    def has_ended(self) -> bool:
+        """Whether the wrapper has seen that the batch it gave last was the last."""
+        return self._is_wrapped and bool(self._loader.end_of_dataloader)
+
+    def skip(self, batches: int, epoch: int) -> None:
         """For one of the Trainer's own checkpoints, which tells only how many are done."""
         self._set_epoch(epoch)
-        self._tracked.skip(0 if self._dispatches and rank else batches * self._draws_a_batch)
+        self._tracked.skip(0 if self._dispatches and self._rank else batches * self._draws_a_batch)
         self.used = batches
 
     def export(self) -> Saved:

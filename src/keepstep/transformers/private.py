@@ -19,6 +19,7 @@ HOOKS = {
     "fetch": "get_batch_samples",
     "after_step": "_maybe_log_save_evaluate",
     "evaluate": "_evaluate",
+    "evaluation_loop": "evaluation_loop",
     "finalize": "_finalize_training",
 }
 """The methods that a training wraps, by what they do."""

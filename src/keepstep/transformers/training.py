@@ -7,7 +7,6 @@ last checkpoint before that end, so that a later one can go on from the very bat
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,11 +20,12 @@ from keepstep.torch import marks
 from keepstep.torch.restore import changed, restore
 from keepstep.torch.state import encode
 from keepstep.torch.switches import Switches
+from keepstep.trainers import replica
 from keepstep.trainers.attachment import Attachment
 from keepstep.trainers.patching import Patches, skipped
 from keepstep.trainers.session import Session
 from keepstep.transformers import objects, pretrained, private, records
-from keepstep.transformers.loader import TrainLoader
+from keepstep.transformers.loader import Loader
 
 Method = Callable[..., Any]
 
@@ -55,7 +55,7 @@ class Training(Patches):
         self._given = given
         self._stored: Stored | None = None
         """Until the training is back where this was taken."""
-        self._loader: TrainLoader | None = None
+        self._loader: Loader | None = None
         self._started = self._ended = self._mid_epoch = False
         self._stepped = self._has_evaluated = False
         self._epoch = self._batches = self._logged = 0
@@ -69,6 +69,7 @@ class Training(Patches):
         self._hook("fetch", self._fetch)
         self._hook("after_step", self._after_step)
         self._hook("evaluate", self._evaluate)
+        self._hook("evaluation_loop", self._evaluation_loop)
         self._hook("finalize", self._finalize)
 
     def check_was_followed(self) -> None:
@@ -78,13 +79,11 @@ class Training(Patches):
     # For the session
 
     def shared(self) -> Encoded:
-        return encode({**objects.state_of(self._trainer), pretrained.RECIPE: self._recipe})
+        recipe = pretrained.recipe(objects.plain_model(self._trainer), self._texts)
+        return encode({**objects.state_of(self._trainer), pretrained.RECIPE: recipe})
 
     def own(self) -> dict[str, Any]:
-        trainer, ddp = self._trainer, self._trainer.model_wrapped
-        own_buffers = self._session.ranks.rank and not getattr(ddp, "broadcast_buffers", False)
-        model = objects.state_of(trainer)["model"] if own_buffers else None
-        saved = model.state_dict().keys() if model else ()
+        trainer, model = self._trainer, objects.plain_model(self._trainer)
         return {
             "heads": self._heads,
             "should_stop": bool(trainer.control.should_training_stop),
@@ -93,7 +92,7 @@ class Training(Patches):
             "records": records.export(trainer),
             "switches": self._switches.export(),
             "base": self._base,
-            "buffers": {k: v for k, v in model.named_buffers() if k in saved} if model else {},
+            "replica": replica.export(model, trainer.model_wrapped, self._session.ranks.rank),
             "loader": self._loader.export() if self._loader and self._mid_epoch else None,
         }
 
@@ -141,8 +140,7 @@ class Training(Patches):
         state, model = objects.state_of(trainer), objects.plain_model(trainer)
         self._switches = Switches({"model": model})
         self._base = objects.sample_of_base(trainer)
-        recipe = pretrained.recipe(model, state["model"].state_dict())
-        self._recipe = json.dumps(recipe).encode()
+        self._texts = pretrained.texts(model)
         if (stored := self._stored) is not None:
             extra = stored.manifest.objects.keys() - {*state, pretrained.RECIPE}
             known = [Difference(name, "in the checkpoint, but not here") for name in sorted(extra)]
@@ -166,6 +164,14 @@ class Training(Patches):
         """``eval_on_start`` has had its turn if this is a resume."""
         return evaluate(*args, **kwargs) if self._stored is None else {}
 
+    def _evaluation_loop(self, loop: Method, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Other loaders begin each pass from the generators that a checkpoint holds anyway."""
+        if not getattr(loader, "persistent_workers", False):
+            return loop(loader, *args, **kwargs)
+        name = f"validation {kwargs.get('metric_key_prefix', '')}"
+        with Loader(self._session, name, loader).followed() as followed:
+            return loop(followed, *args, **kwargs)
+
     def _begin_epoch(self, begin: Method, *args: Any) -> Any:
         rng, state = self._session.rng, objects.state_of(self._trainer)
         if not self._started and not self._mid_epoch:
@@ -185,8 +191,7 @@ class Training(Patches):
                 restore(stored, state, only=names, growing=names)
             records.restore(trainer, saved["records"])
             self._switches.restore(saved["switches"])
-            for name, buffer in saved["buffers"].items():
-                state["model"].get_buffer(name).detach().copy_(buffer)
+            replica.restore(objects.plain_model(trainer), trainer.model_wrapped, saved["replica"])
             trainer.control.should_training_stop = self._ended
         self._stored, self._started = None, True
         self._logged = len(trainer.state.log_history)
@@ -195,19 +200,18 @@ class Training(Patches):
     def _run_epoch(self, run: Method, **options: Any) -> None:
         trainer, session = self._trainer, self._session
         self._epoch, self._batches = options["epoch"], options["steps_in_epoch"]
-        loader = TrainLoader(session.loader(0), options["train_dataloader"], session.ranks.size)
+        loader = Loader(session, "train", options["train_dataloader"])
         self._loader = loader
         with Patches() as epoch:
             if self._stored is not None:
                 self._resume_epoch(loader, options)
                 epoch.wrap(trainer, private.HOOKS["load_rng"], skipped)
             elif self._epoch == options["epochs_trained"] and options[_SKIPPED]:
-                loader.skip(options[_SKIPPED], self._epoch, session.ranks.rank)
+                loader.skip(options[_SKIPPED], self._epoch)
             epoch.wrap(trainer, private.HOOKS["skip_batches"], lambda _, same, count: same)
             options["train_dataloader"] = epoch.enter_context(loader.followed())
             session.launch.between_steps()
             run(**options)
-        session.close_loaders()
         if not self._ended:
             self._epoch, self._mid_epoch = self._epoch + 1, False
             self._ended = trainer.control.should_training_stop
@@ -216,7 +220,7 @@ class Training(Patches):
             self._score(evaluated=False)
             session.boundary(self._where(), last=self._ended)
 
-    def _resume_epoch(self, loader: TrainLoader, options: dict[str, Any]) -> None:
+    def _resume_epoch(self, loader: Loader, options: dict[str, Any]) -> None:
         if self._ended:  # Only the epoch's end is left to run.
             options["num_update_steps_per_epoch"], loader.used = 0, 1
         elif self._trainer.args.ignore_data_skip:
@@ -254,7 +258,8 @@ class Training(Patches):
             session.launch.between_steps()
         self._has_evaluated |= evaluates
         assert self._loader is not None
-        if stepped and self._loader.used < self._batches and not trainer.control.should_epoch_stop:
+        was_last = self._loader.has_ended or self._loader.used >= self._batches
+        if stepped and not (was_last or trainer.control.should_epoch_stop):
             self._mid_epoch, self._ended = True, trainer.control.should_training_stop
             if self._score(evaluates) or due or self._ended:
                 session.boundary(self._where(), last=self._ended)

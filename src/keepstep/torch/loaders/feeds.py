@@ -108,6 +108,12 @@ class Feeds:
         self._note_pass(loader)
         return feed.resume(loader, place, taken, same)
 
+    def skip(self, loader: Any, taken: int) -> Iterator[Any]:
+        """Begin a pass after ``taken`` batches, of which no checkpoint knows anything more."""
+        self.open(loader, 1, None, 0, 0)
+        assert self._open is not None
+        return self._open.resume(loader, self._open.place(loader), taken, same=True)
+
     @property
     def taken(self) -> int:
         """The batches that the open pass has given."""

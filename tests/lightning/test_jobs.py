@@ -1,0 +1,74 @@
+"""Signals, SLURM and several ranks."""
+
+import os
+import signal
+
+import pytest
+
+from keepstep import Every, Last, checkpoints
+from tests.support.lightning_scripts import fit
+from tests.support.runs import steps_in
+from tests.support.trainers import assert_exact_on_ranks, launch, launch_ranks, warnings_of
+
+BUSY = dict(workers=2, val_check_interval=3)
+
+
+def test_a_signal_to_the_whole_job_finishes_the_validation_and_saves(tmp_path):
+    ends = [("validation", 3), ("step", 0, 3), ("step", 0, 5)]
+    for end, number in zip(ends, (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1), strict=True):
+        launch(fit, BUSY, tmp_path, end, number, every=None, keep=Last(9))
+    assert [(c.step, c.reason, c.mid_epoch) for c in checkpoints(tmp_path)] == [
+        (3, "preemption", True),
+        (4, "preemption", True),
+        (6, "preemption", False),
+    ]
+    assert launch(fit, BUSY, tmp_path).result == launch(fit, BUSY).result
+
+
+def fit_under_slurm(job, tools, number):
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+    job_of_one = dict(SLURM_NTASKS="1", SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_NODEID="0")
+    os.environ.update(job_of_one, SLURM_JOB_ID="77", PATH=f"{tools}:{os.environ['PATH']}")
+    return fit(job, plugins=[SLURMEnvironment(requeue_signal=number)])
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGHUP])
+def test_a_slurm_job_is_requeued_once_its_save_is_durable(tmp_path, number):
+    tool, run = tmp_path / "scontrol", tmp_path / "run"
+    tool.write_text(f'#!/bin/sh\necho "$@" $(ls {run}/*/manifest.json) > {tmp_path}/called\n')
+    tool.chmod(0o755)
+    options = dict(tools=tmp_path, number=number)
+    launch(fit_under_slurm, options, run, ("step", 0, 1), number, code=138, every=None)
+    assert (tmp_path / "called").read_text() == f"requeue 77 {run}/step-000000002/manifest.json\n"
+
+
+def test_two_ranks_resume_exactly(tmp_path):
+    ends = [("step", 0, 2), ("step", 1, 0), ("validation", 4)]
+    assert_exact_on_ranks(fit, tmp_path, ends, workers=1, accumulate=2, val_check_interval=1)
+
+
+def test_two_ranks_save_on_the_round_steps_and_stop_together(tmp_path):
+    options = dict(max_epochs=1, data="long")
+    settings = dict(every=Every(steps=7), keep=Last(99))
+    ranks = launch_ranks(fit, options, tmp_path, ("step", 0, 23), signal.SIGTERM, **settings)
+    assert [rank.code for rank in ranks] == [143, 143]
+    assert ranks[0].told("point") == ranks[1].told("point")
+    assert steps_in(tmp_path) == [7, 14, 21, len(ranks[0].told("point"))]
+    alone = launch(fit, options, tmp_path)
+    assert alone.code == 0
+    assert "the number of ranks was 2 and is now 1" in "".join(warnings_of([alone]))
+
+
+def test_all_ranks_hear_why_the_first_cannot_resume(tmp_path):
+    launch(fit, dict(max_steps=1), tmp_path)
+    (tmp_path / "step-000000001" / "manifest.json").write_text("{}")
+    for rank in launch_ranks(fit, {}, tmp_path):
+        assert "has no usable checkpoint" in rank.told("error")[0]
+
+
+def test_ranks_that_lightning_starts_itself_are_served(tmp_path):
+    options = dict(devices=2, strategy="ddp_fork")
+    launch(fit, dict(options, max_steps=2), tmp_path)
+    assert launch(fit, options, tmp_path).result == launch(fit, options).result
+    assert steps_in(tmp_path) == [5, 6]

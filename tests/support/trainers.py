@@ -1,0 +1,139 @@
+"""Running a trainer framework without keepstep, and with keepstep and SIGKILLs.
+
+A script is ``script(job, **options)``. It calls ``job.attach(attach, trainer)``, then
+``job.point(*label)`` wherever it may be ended, and returns what is to be compared.
+"""
+
+import os
+import signal
+import socket
+import tempfile
+import threading
+import warnings
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+
+from unittest import mock
+
+from keepstep import Every
+from keepstep.engine.writer import Writer
+from tests.support import processes
+from tests.support.exactness import bits, seed_all
+
+SERVER = processes.Server(
+    "tests.support.lightning_scripts", "tests.support.transformers_scripts", "peft"
+)
+
+
+@dataclass
+class Job:
+    directory: object = None
+    """None for a run without keepstep."""
+    end_at: tuple = None
+    by: signal.Signals = signal.SIGKILL
+    settings: dict = field(default_factory=dict)
+    rank: int = 0
+    ranks: int = 1
+    port: int = 0
+
+    def attach(self, attach, trainer):
+        if self.directory is not None:
+            attach(trainer, self.directory, **{"every": Every(steps=1), **self.settings})
+
+    def point(self, *label):
+        processes.tell("point", label)
+        if label != self.end_at:
+            return
+        for thread in threading.enumerate() if self.by == signal.SIGKILL else ():
+            if thread.name == "keepstep-writer":
+                thread.join()
+        os.killpg(0, self.by)
+
+
+class InProcess(Job):
+    """For a script that runs in the test's own process."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.points = []
+
+    def point(self, *label):
+        self.points.append(label)
+
+    @staticmethod
+    def writing_at_once():
+        """On a virtual clock, a write in the background would last a random number of steps."""
+        return mock.patch.object(Writer, "_start", lambda self, job: job())
+
+
+def _main(script, job, options):
+    warnings.simplefilter("ignore")
+    if job.ranks > 1:
+        place = dict(RANK=job.rank, LOCAL_RANK=job.rank, GROUP_RANK=0, MASTER_PORT=job.port)
+        sizes = dict(WORLD_SIZE=job.ranks, LOCAL_WORLD_SIZE=job.ranks, OMP_NUM_THREADS=1)
+        names = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_RUN_ID="test")
+        os.environ.update({key: str(value) for key, value in (place | sizes | names).items()})
+    seed_all(job.rank)
+    with tempfile.TemporaryFile("w") as unread, redirect_stdout(unread):
+        return bits(script(job, **options))
+
+
+def launch(script, options, directory=None, end_at=None, by=signal.SIGKILL, code=None, **settings):
+    child = SERVER.call(_main, script, Job(directory, end_at, by, settings), options)
+    if end_at is not None:
+        code = code or (-by if by == signal.SIGKILL else 128 + by)
+        assert child.code == code, "\n".join([str(end_at), str(child.code), *child.told("error")])
+    return child
+
+
+def launch_ranks(script, options, directory=None, end_at=None, by=signal.SIGKILL, **settings):
+    """As torchrun would. A kill takes the first rank, and any other signal only the last."""
+    ranks = 2
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    target = 0 if by == signal.SIGKILL else ranks - 1
+    jobs = [
+        Job(directory, end_at if rank == target else None, by, settings, rank, ranks, port)
+        for rank in range(ranks)
+    ]
+    children = [SERVER.start(_main, script, job, options) for job in jobs]
+    children[0].finish()
+    for child in children[1:]:
+        if children[0].code == -signal.SIGKILL:
+            child.signal_group(signal.SIGKILL)
+        child.finish()
+    return children
+
+
+def warnings_of(children):
+    return [line for child in children for line in child.told("warning")]
+
+
+def steps_of(children):
+    return [point for child in children for point in child.told("point") if point[0] == "step"]
+
+
+def assert_exact(script, directory, stride=1, batches_a_step=1, **options):
+    """Kill it at every ``stride``-th point. It must end as the plain script does, and stay so."""
+    plain = launch(script, options)
+    expected, points = plain.result, list(dict.fromkeys(plain.told("point")))
+    kills = points[stride - 1 :: stride]
+    assert len(kills) > 2
+    launches = [launch(script, options, directory, point) for point in [*kills, None, None]]
+    assert launches[-2].result == expected
+    assert launches[-1].result == expected
+    assert warnings_of(launches) == []
+    # Work is not redone from the start: that would be exact too, and useless.
+    assert len(steps_of(launches)) <= len(steps_of([plain])) + batches_a_step * len(kills)
+    assert steps_of(launches[-1:]) == []
+
+
+def assert_exact_on_ranks(script, directory, ends, **options):
+    expected = [rank.result for rank in launch_ranks(script, options)]
+    assert expected[0]["noise"] != expected[1]["noise"]
+    for end in ends:
+        first, _ = launch_ranks(script, options, directory, end)
+        assert first.code == -signal.SIGKILL, first.told("error")
+    last = launch_ranks(script, options, directory)
+    assert [rank.result for rank in last] == expected
+    assert warnings_of(last) == [] and "resumed at step" in last[0].told("notice")[0]
