@@ -29,6 +29,7 @@ demo: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.save_restore
 	$(BIN)/python -m benchmarks.loop_overhead
+	$(BIN)/python -m benchmarks.trainers
 
 campaign: $(READY)
 	$(BIN)/python -m tests.campaign

@@ -1,3 +1,5 @@
+import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -5,6 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from keepstep import checkpoints
+from tests.support.trainers import SERVER
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,3 +31,36 @@ def test_the_demo(tmp_path):
     assert output.count("SIGKILL at step") == 4 and output.count("resumed at step") >= 3
     assert "failures so far: 4" in output and "Identical, bit for bit" in output
     assert Image.open(tmp_path / "demo/killed/digits.png").size == (610, 400)
+
+
+def in_a_child(name, args, cwd):
+    """For the frameworks that take many seconds to import."""
+    os.chdir(cwd)
+    sys.argv = [name, *map(str, args)]
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_the_lightning_example_learns(tmp_path):
+    child = SERVER.call(in_a_child, "lightning_classifier.py", [], tmp_path)
+    assert child.result is None and child.told("warning") == []
+    found = checkpoints(tmp_path / "runs/lightning")
+    assert max(c.metrics.get("accuracy", 0) for c in found) > 0.85
+
+
+def make_small_model(folder):
+    import transformers
+
+    tokenizer = transformers.ByT5Tokenizer()
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=8, n_layer=1, n_head=1)
+    config.tokenizer_class = "ByT5Tokenizer"
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def test_the_transformers_example_learns(tmp_path):
+    assert SERVER.call(make_small_model, tmp_path / "small").code == 0
+    args = ["--model", "small", "--steps", 9]
+    child = SERVER.call(in_a_child, "transformers_language_model.py", args, tmp_path)
+    assert child.result is None and child.told("warning") == []
+    before, last = checkpoints(tmp_path / "runs/transformers")
+    assert last.step == 9 and last.metrics["eval_loss"] < before.metrics.get("eval_loss", 6)

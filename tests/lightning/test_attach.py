@@ -125,9 +125,9 @@ def test_an_explicit_ckpt_path_wins_and_later_checkpoints_are_set_aside(tmp_path
     own = stock.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     run = tmp_path / "run"
     fit(run, callbacks=[own], enable_checkpointing=True, max_epochs=3)
-    options = dict(ckpt_path=tmp_path / "epoch=0.ckpt", max_steps=8)
+    options = dict(ckpt_path=tmp_path / "epoch=0.ckpt")
     assert fit(run, **options) == fit(**options)
-    assert steps_in(run) == [7, 8]
+    assert steps_in(run) == [11, 12]
     assert len(list((run / "set-aside").iterdir())) == 2
 
 

@@ -67,8 +67,12 @@ def test_all_ranks_hear_why_the_first_cannot_resume(tmp_path):
         assert "has no usable checkpoint" in rank.told("error")[0]
 
 
+def fit_forked(job, **options):
+    os.environ.update(PL_GLOBAL_SEED="0", GLOO_SOCKET_IFNAME="lo")
+    return fit(job, devices=2, strategy="ddp_fork", **options)
+
+
 def test_ranks_that_lightning_starts_itself_are_served(tmp_path):
-    options = dict(devices=2, strategy="ddp_fork")
-    launch(fit, dict(options, max_steps=2), tmp_path)
-    assert launch(fit, options, tmp_path).result == launch(fit, options).result
+    launch(fit_forked, dict(max_steps=2), tmp_path)
+    assert launch(fit_forked, {}, tmp_path).result == launch(fit_forked, {}).result
     assert steps_in(tmp_path) == [5, 6]

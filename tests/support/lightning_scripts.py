@@ -229,11 +229,11 @@ def fit(
 ):
     model, trainer = net(**hparams or {}), make_trainer(job, **options)
     trainer.fit(model, *make_loaders(data, workers, persistent, batch_size), ckpt_path=ckpt_path)
-    buffers = dict(model.named_buffers()) if not job.rank else None
     return {
-        "weights": (dict(model.named_parameters()), buffers),
+        "weights": (dict(model.named_parameters()), dict(model.named_buffers())),
         "optimizers": trainer.optimizers,
-        "history": model.history,
+        # What on_save_checkpoint adds is the first rank's.
+        "history": model.history[-1:] if job.rank else model.history,
         "position": (trainer.global_step, trainer.current_epoch),
         "noise": noise(),
     }

@@ -70,8 +70,7 @@ class Tracked:
 
     def skip(self, count: int) -> None:
         """Have the next pass begin after ``count`` draws, of which nothing else is known."""
-        with self._rng.preserved():
-            self._source = self.feeds.skip(self.loader, count)
+        self._source = self.feeds.skip(self.loader, count)
         self.draws, self._resumed = count, True
 
     def export(self, used: int) -> Saved | None:
