@@ -110,7 +110,8 @@ class Training(Patches):
     def _make_state(self, make: Method, *args: Any, **kwargs: Any) -> tuple[int, int]:
         """Returns the epoch to begin with, and the batches of it that the Trainer is to skip."""
         trainer, session = self._trainer, self._session
-        config = {name: getattr(trainer.args, name, None) for name in _CONFIG}
+        values = ((name, getattr(trainer.args, name, None)) for name in _CONFIG)
+        config = {name: getattr(value, "value", value) for name, value in values}  # Some are enums.
         session.open(trainer.args.world_size, config, self._given, remakes_loaders=False)
         self._epoch, skip = make(*args, **kwargs)
         if self._stored is None:
