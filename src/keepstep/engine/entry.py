@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 from keepstep.cluster.agreement import Agreement
 from keepstep.engine.arena import CopyIn
 from keepstep.engine.clock import Clock
+from keepstep.engine.drill import begin_drilled
+from keepstep.engine.drill_log import VARIABLE, Orders
 from keepstep.engine.launch import Launch
 from keepstep.engine.reader import Stored
 from keepstep.engine.settings import Settings
@@ -23,4 +26,8 @@ def begin(
     restore: Callable[[Stored], None],
     agreement: Agreement | None = None,
 ) -> Launch:
-    return Launch(storage, settings, clock, encode, copy_in, restore, agreement)
+    """Under ``keepstep drill``, the launch is given a scratch folder in place of ``storage``."""
+    arguments = storage, settings, clock, encode, copy_in, restore, agreement
+    if orders := os.environ.get(VARIABLE):
+        return begin_drilled(Orders.read(orders), *arguments)
+    return Launch(*arguments)

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from keepstep.torch import private
+from keepstep.torch.drill_probe import watched
 from keepstep.torch.loaders.belongings import Belongings
 from keepstep.torch.loaders.fingerprint import fingerprint
 from keepstep.torch.loaders.hooks import start_quietly
@@ -172,7 +173,7 @@ class Feed:
         self.reused = isinstance(loader, DataLoader) and private.has_running_workers(loader)
 
     def _counted(self, source: Iterator[Any]) -> Iterator[Any]:
-        for batch in source:
+        for batch in watched(source, self.taken, self.length):
             self.taken += 1
             yield batch
         self.exhausted = True

@@ -1,0 +1,70 @@
+"""``keepstep drill``."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, NoReturn
+
+import typer
+
+from keepstep.cli import output
+from keepstep.cli.output import JsonOption
+
+
+def drill(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="What starts your training.")
+    ],
+    steps: Annotated[int, typer.Option(min=2, help="How many steps to compare.")] = 100,
+    kills: Annotated[int, typer.Option(min=1, help="How often to kill and resume.")] = 3,
+    run: Annotated[int, typer.Option(min=1, help="Which of the script's Runs to drill.")] = 1,
+    timeout: Annotated[
+        int, typer.Option(min=1, help="Give up after this many seconds without a step.")
+    ] = 600,
+    as_json: JsonOption = False,
+) -> None:
+    """Find out whether a script resumes exactly: keepstep drill -- python train.py
+
+    Runs it twice unbroken and then with kills, in a scratch folder, and compares step by step.
+    Exits with 0 if exact, 1 if not, 2 if it could not tell, 3 if not deterministic even unbroken.
+    """
+    # Imported here, as it would slow the start of every other command.
+    from keepstep.drill.conduct import conduct
+    from keepstep.drill.processes import starter
+    from keepstep.drill.verdict import EXIT_CODES
+
+    with _tidy_on_signals():
+        verdict = conduct(
+            starter(command), steps=steps, kills=kills, run=run, timeout=timeout, announce=_announce
+        )
+    if as_json:
+        output.say_json(verdict.as_json())
+    else:
+        output.say(verdict.as_text())
+    raise typer.Exit(EXIT_CODES[verdict.answer])
+
+
+def _announce(title: str) -> None:
+    print(f"keepstep drill: {title}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _tidy_on_signals() -> Iterator[None]:
+    """The script has a session of its own, so no signal reaches it unless the drill ends it."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+
+    def leave(number: int, frame: object) -> NoReturn:
+        for each in heeded:  # A second Ctrl-C must not cut the tidying short.
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    earlier = {number: signal.signal(number, leave) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,0 +1,96 @@
+"""One launch of the script at a time, in a scratch folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from keepstep.drill.processes import POLL_SECONDS, Process, Start, family, kill_all
+from keepstep.drill.trace import Trace
+from keepstep.engine.drill import SHOW_STACK
+from keepstep.engine.drill_log import VARIABLE, Orders, Place
+
+_TAIL_LINES = 20
+_TAIL_BYTES = 1 << 14
+_SECONDS_FOR_STACK = 0.5
+
+
+@dataclass(frozen=True)
+class Bench:
+    start: Start
+    scratch: Path
+    run: int
+    timeout: float
+    """For how many seconds a launch may report nothing."""
+    announce: Callable[[str], None]
+
+    def launch(
+        self,
+        title: str,
+        steps: int,
+        *,
+        fresh: bool,
+        kill: Place | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> Trace:
+        """Unless ``fresh``, the script finds the checkpoints of the launch before."""
+        self.announce(title)
+        runs, orders, log, output = (self.scratch / n for n in ("runs", "orders", "log", "output"))
+        if fresh and runs.exists():
+            shutil.rmtree(runs)
+        for file in (log, output):
+            file.unlink(missing_ok=True)
+            file.touch()
+        Orders(str(runs), str(log), self.run, steps, kill).write(orders)
+        process = self.start({**(variables or {}), VARIABLE: str(orders)}, output)
+        try:
+            trace = self._follow(process, log)
+        finally:
+            kill_all(process)
+        trace.output = _tail(output)
+        return trace
+
+    def _follow(self, process: Process, log: Path) -> Trace:
+        trace, heard, line = Trace(), time.monotonic(), b""
+        with log.open("rb") as events:
+            while trace.how is None:
+                code = process.poll()  # Asked first, so that its last words are read.
+                while trace.how is None and (line := line + events.readline()).endswith(b"\n"):
+                    trace.add(json.loads(line))
+                    heard, line = time.monotonic(), b""
+                if trace.how is not None:
+                    break
+                if code is not None:
+                    trace.how = "exited"
+                    trace.detail = f"signal {-code}" if code < 0 else f"status {code}"
+                elif time.monotonic() - heard > self.timeout:
+                    trace.how, trace.detail = "hung", f"{self.timeout:g} s"
+                    _ask_for_stack(process, trace)
+                else:
+                    time.sleep(POLL_SECONDS)
+        return trace
+
+
+def _ask_for_stack(process: Process, trace: Trace) -> None:
+    if trace.pid is not None and trace.pid in {process.pid, *family(process.pid)}:
+        with suppress(OSError):
+            os.kill(trace.pid, SHOW_STACK)
+            time.sleep(_SECONDS_FOR_STACK)
+
+
+def _tail(output: Path) -> list[str]:
+    with output.open("rb") as file:
+        file.seek(max(0, output.stat().st_size - _TAIL_BYTES))
+        text = file.read(_TAIL_BYTES).decode(errors="replace")
+    # Of a progress bar, only what a terminal would still show.
+    lines = [line.rstrip().rpartition("\r")[2] for line in text.split("\n")]
+    lines = [line[:300] for line in lines if line]
+    # A stack that was asked for has the innermost call first.
+    stack = max((at for at, line in enumerate(lines) if line.startswith("Stack (most")), default=-1)
+    return lines[stack : stack + _TAIL_LINES] if stack >= 0 else lines[-_TAIL_LINES:]

@@ -1,0 +1,232 @@
+"""From what differs to why it does, and what to change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from keepstep.drill.compare import Difference, Reference, Values
+from keepstep.drill.symptoms import contrast, title
+from keepstep.drill.trace import Trace
+from keepstep.drill.verdict import Cause, listed
+from keepstep.engine.drill_log import Name
+
+TRAINED = ("optimizer", "scheduler", "scaler", "module")
+"""Kinds of object that exist to be trained or to steer training."""
+
+_MOST = 3
+_IN_VARS = "Keep it in run.vars, or compute it from run.step or run.epoch."
+_FIXES = {
+    "module attribute": "Make it a buffer with register_buffer, return it from the module's "
+    "get_extra_state, or keep it in run.vars.",
+    "state attribute": "Have its object's state_dict return it, and load_state_dict put it back.",
+    "data attribute": "Set it from the epoch number at the head of each epoch, or give its object "
+    "state_dict and load_state_dict and add that to state.",
+    "attribute": "Keep it in run.vars, or give its object state_dict and load_state_dict and add "
+    "that to state.",
+    "variable": "Keep it in run.vars, or compute it from run.step, run.epoch or run.batch. "
+    "A tensor can go in state.",
+}
+_SEEDS = {"python": "random.seed(0)", "numpy": "numpy.random.seed(0)"}
+
+
+def lost(name: Name, values: tuple[str | None, str | None]) -> Cause:
+    """``name`` lies outside the state, and a resume has changed it."""
+    subject = title(name)
+    if name.kind in (*TRAINED, "generator"):
+        article = "an" if name.kind == "optimizer" else "a"
+        text = f"{subject} is {article} {name.kind} ({name.part}) that is not in state"
+        fix = f"Add {subject} to the state that Run is given."
+        return Cause(name.kind, name.owner, f"{text}, so a resume starts it afresh.", fix)
+    what = "a plain variable" if name.kind == "variable" else "a plain attribute"
+    text = f"{subject} is {what} that a resume does not restore{contrast(values, 'resumed')}."
+    return Cause(name.kind.split()[-1], name.owner, text, _FIXES[name.kind])
+
+
+def after_resume(
+    reference: Reference,
+    earlier: Sequence[Difference],
+    difference: Difference,
+    trace: Trace,
+    killed_at: int,
+) -> list[Cause]:
+    """``earlier`` are the boundaries of this launch before the one of ``difference``."""
+    suspects = _suspects(reference, earlier, difference, trace, killed_at)
+    rebuilt = [name for name in suspects if name not in reference.moving and _is_plain(name)]
+    moving = [name for name in suspects if name not in rebuilt]
+    causes = [lost(name, suspects[name]) for name in moving if not _is_plain(name)]
+    plain = [name for name in moving if _is_plain(name)]
+    if causes:  # Running totals for the log differ in most scripts, and would only distract.
+        plain = [name for name in plain if name.kind not in ("variable", "attribute")]
+    wanted = "data attribute" if difference.batch else "module attribute"
+    plain.sort(key=lambda n: (n.kind not in (wanted, "state attribute"), n.kind == "variable"))
+    causes += [lost(name, suspects[name]) for name in plain[:_MOST]]
+    if difference.batch:
+        causes.sort(key=lambda cause: cause.kind in TRAINED)
+    if difference.batch and not any(_is_about_data(name) for name in moving):
+        causes = [_in_loader(reference), *(c for c in causes if c.kind in TRAINED)]
+    if rebuilt and not any(cause.kind in (*TRAINED, "generator") for cause in causes):
+        causes.insert(0, _set_up(rebuilt, "on a resume"))
+    return causes or [_unexplained(difference)]
+
+
+def unbroken(reference: Reference, differences: Sequence[Difference], first: int) -> list[Cause]:
+    """Why two unbroken launches differ from the ``first`` of these boundaries on."""
+    opening, difference = differences[0], differences[first]
+    causes: list[Cause] = []
+    for name in opening.saved:
+        if name.kind == "rng" and _is_drawn_from(reference, name, difference):
+            call = _SEEDS.get(name.owner, "torch.manual_seed(0)")
+            fix = f"Call {call} at the top of the script, before the data and models are made."
+            if not any(cause.fix == fix for cause in causes):
+                causes.append(Cause("seed", name.owner, f"{title(name)} is not seeded.", fix))
+    generators = [name for name in (*opening.saved, *opening.outside) if "generator" in name.kind]
+    generators = [name for name in generators if name.saved] or generators
+    for name in {name.owner: name for name in generators}.values():
+        text = f"{title(name)} is a generator that starts elsewhere at each launch."
+        causes.append(Cause("seed", name.owner, text, "Give it a seed where it is made."))
+    if causes:
+        return causes
+    if made := set_up_differently(opening):
+        return [_set_up(made, "at each launch")]
+    if difference.batch:
+        text = (
+            "The loader gives other batches although the generators agree: its dataset reads "
+            "files in the system's order or makes an unseeded generator, or it has in_order=False."
+        )
+        return [Cause("loader", None, text, "Sort what is listed, and seed what is drawn.")]
+    if first == 0 or difference.strayed or any(n.kind in ("rng", "vars") for n in difference.saved):
+        text = "The script reads something that varies: the time, a file, an unseeded generator."
+        return [Cause("input", None, text, "Seed or remove it, at least for the drill.")]
+    return [
+        Cause(
+            "kernels",
+            None,
+            "The same batches and random numbers gave other results. Either a kernel is not "
+            "deterministic, or the step reads something that varies, such as the time.",
+            "For the drill, call torch.use_deterministic_algorithms(True), set "
+            "torch.backends.cudnn.benchmark = False, and on CUDA set "
+            "CUBLAS_WORKSPACE_CONFIG=:4096:8.",
+        )
+    ]
+
+
+def string_hashing(opening: Difference) -> Cause:
+    made = set_up_differently(opening)
+    subject = listed([title(name) for name in made], _MOST) if made else "Something"
+    return Cause(
+        "set order",
+        made[0].owner if made else None,
+        f"{subject} follows the order of a set, or hash() of a string, which differ from process "
+        "to process: with PYTHONHASHSEED fixed, two launches agree. A resumed model would meet, "
+        "for example, a vocabulary with other numbers.",
+        "Build it from sorted(the_set), and use zlib.crc32 or hashlib in place of hash().",
+    )
+
+
+def set_up_differently(opening: Difference) -> list[Name]:
+    """Tables before numbers: a number is as likely to be the time at which the script began."""
+    plain = [name for name in opening.outside if _is_plain(name)]
+    tables = [name for name in plain if (opening.outside[name][0] or "").startswith("#")]
+    return sorted(tables, key=lambda name: ("vocab" not in name.owner.lower(), len(name.owner)))
+
+
+def _suspects(
+    reference: Reference,
+    earlier: Sequence[Difference],
+    difference: Difference,
+    trace: Trace,
+    killed_at: int,
+) -> Values:
+    """What differed outside the state before anything in it did."""
+    before: Values = {}
+    for each in earlier:
+        before |= each.outside
+    then = reference.points[killed_at].prints()
+    for name, value in trace.arrival.items():
+        if name in then and then[name] != value and name not in reference.unsteady:
+            before.setdefault(name, (then[name], value))
+    if difference.strayed:
+        return {name: values for name, values in before.items() if _is_suspect(name)}
+    # It must differ still: the head of an epoch may set right what a resume had lost.
+    still = {*difference.outside, *(earlier[-1].outside if earlier else ())}
+    found = {name: values for name, values in before.items() if name in still}
+    for name, values in difference.outside.items():
+        if not _is_plain(name) and name not in trace.arrival:  # It is made inside the loop.
+            found.setdefault(name, values)
+    return {name: values for name, values in found.items() if _is_suspect(name)}
+
+
+def _is_suspect(name: Name) -> bool:
+    return name.kind not in ("saved generator", "rng")
+
+
+def _is_plain(name: Name) -> bool:
+    return name.kind in _FIXES
+
+
+def _is_about_data(name: Name) -> bool:
+    return name.kind in ("generator", "data attribute", "attribute")
+
+
+def _is_drawn_from(reference: Reference, name: Name, difference: Difference) -> bool:
+    use = reference.first.get(name._replace(saved=False))
+    if use is None:  # torch's, which any model is made from.
+        return True
+    return use == "used" or name in reference.moving
+
+
+def _set_up(names: Sequence[Name], when: str) -> Cause:
+    return Cause(
+        "set-up",
+        names[0].owner,
+        f"The script's set-up makes {listed([title(n) for n in names], _MOST)} differently {when}.",
+        "Make it the same at each launch: sort sets and file listings, and use no clock or "
+        "unseeded generator. Or make it once, and keep it in run.vars.",
+    )
+
+
+def _in_loader(reference: Reference) -> Cause:
+    """A worker draws from its own copy of a generator, so here that one stands still."""
+    names = [n for n in reference.last if n.kind == "generator" and not n.saved]
+    if idle := [name for name in names if name not in reference.moving]:
+        return Cause(
+            "generator",
+            idle[0].owner,
+            f"The loader's workers draw from {listed([title(n) for n in idle], _MOST)}, "
+            "which keepstep cannot follow there.",
+            "Make the generator an attribute of the dataset, or draw from the global generators.",
+        )
+    return Cause(
+        "loader",
+        None,
+        "The batches rest on something that is not saved: a generator that is no attribute of the "
+        "dataset, state that the dataset builds up, or an iterator that the script holds itself.",
+        "Pass the loader itself to run.batches, keep its generators in attributes of the dataset, "
+        "and call set_epoch at the head of each epoch.",
+    )
+
+
+def _unexplained(difference: Difference) -> Cause:
+    kinds = {name.kind for name in difference.saved}
+    if difference.strayed:
+        text = "A count or a condition that ends a loop starts over on a resume."
+        fix = "Count with run.step, run.epoch and run.batch, and not with range or enumerate."
+        return Cause("loop", None, text, fix)
+    if "rng" in kinds:
+        text = (
+            "A resumed launch draws other amounts of random numbers: in code that runs once for "
+            "each launch, such as a lazy set-up, or in an iterator that the script holds itself."
+        )
+        fix = "Move such set-up above the loops, and loop over run.batches(loader)."
+        return Cause("draws", None, text, fix)
+    if objects := [name for name in difference.saved if name.kind == "object"]:
+        text = f"{title(objects[0])} does not come back as it was saved, or rests on more."
+        return Cause("load_state_dict", objects[0].owner, text, _FIXES["state attribute"])
+    if kinds == {"vars"}:
+        text = "The script sets it anew at each launch, or from a value that is not saved."
+        return Cause("vars", None, text, "Give it its first value with run.vars.setdefault.")
+    text = (
+        "The step depends on something that is not saved and that the drill cannot see, such as "
+        "state inside a library, a file, or gradients left from the step before."
+    )
+    return Cause("unseen", None, text, f"Find what the step reads. {_IN_VARS}")

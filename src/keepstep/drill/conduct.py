@@ -1,0 +1,240 @@
+"""The drill: twice unbroken, then with kills."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from keepstep.drill import causes, failures, symptoms
+from keepstep.drill.bench import Bench
+from keepstep.drill.compare import GENERATORS, Difference, Reference, first_real, harmless, spell
+from keepstep.drill.kills import TAIL, Kill, choose_kills, possible_kills
+from keepstep.drill.processes import Start
+from keepstep.drill.trace import Trace
+from keepstep.drill.verdict import Cause, Differing, Finding, Verdict, listed
+from keepstep.engine.drill_log import Name
+
+_HASH_SEED = "PYTHONHASHSEED"
+
+
+def conduct(
+    start: Start,
+    *,
+    steps: int,
+    kills: int,
+    run: int,
+    timeout: float,
+    announce: Callable[[str], None],
+) -> Verdict:
+    """However this ends, no process of the script and no scratch file is left."""
+    with tempfile.TemporaryDirectory(prefix="keepstep-drill-") as scratch:
+        return _Drill(Bench(start, Path(scratch), run, timeout, announce), steps, kills).verdict()
+
+
+class _Drill:
+    def __init__(self, bench: Bench, steps: int, kills: int) -> None:
+        self._bench = bench
+        self._steps = steps
+        self._kills = kills
+        self._compared = 0
+        self._killed: list[Kill] = []
+        self._warnings: list[str] = []
+        self._notes: list[str] = []
+
+    def verdict(self) -> Verdict:
+        first = self._bench.launch("unbroken, 1 of 2", self._steps, fresh=True)
+        self._warnings += first.warnings
+        verdict = self._judge(first)
+        verdict.directory, verdict.steps = first.directory, self._compared
+        verdict.kills, verdict.warnings = self._killed, list(dict.fromkeys(self._warnings))
+        verdict.notes += self._notes
+        return verdict
+
+    def _judge(self, first: Trace) -> Verdict:
+        if not first.went_well:
+            return failures.failed_unbroken(first, self._bench.run)
+        kills = choose_kills(first.points, self._kills)
+        if not kills:
+            return failures.undecided(
+                "the run marked fewer than two steps, so there is no place for a kill. Loop over "
+                f"run.batches() or run.steps(), or call run.tick(). {self._later_runs()}"
+            )
+        reference = Reference(first)
+        opening = first.points[0].place
+        self._origin = opening.step - (opening.kind != "start")
+        self._compared = first.points[-1].place.step - self._origin
+        second = self._bench.launch("unbroken, 2 of 2", self._steps, fresh=True)
+        if not second.went_well:
+            return failures.failed_unbroken(second, self._bench.run, again=True)
+        differences = reference.differences(second)
+        reference.unsteady = harmless(reference, differences)
+        if first_real(reference.differences(second)):
+            return self._not_deterministic(reference, second)
+        return self._with_kills(reference, kills)
+
+    def _with_kills(self, reference: Reference, kills: Sequence[Kill]) -> Verdict:
+        first, stop = reference.trace, self._origin + self._steps
+        last: Kill | None = None
+        directory = first.directory
+        quiet: list[Difference] = []
+        for kill in (*kills, None):
+            began = last.place.step if last else self._origin
+            title = f"resumed at step {began}" if last else "from the start"
+            title += f", until a kill at step {kill.place.step} ({kill.where})" if kill else ""
+            # One step more than the kill needs ends a launch that has missed its place.
+            steps = (min(stop, kill.place.step + 1) if kill else stop) - began
+            trace = self._bench.launch(title, steps, fresh=not last, kill=kill and kill.place)
+            self._warnings += trace.warnings
+            differences = reference.differences(trace, last and last.place)
+            if last is None:
+                if first_real(differences):
+                    return self._not_deterministic(reference, trace)
+                if not trace.went_well:
+                    return failures.failed_unbroken(trace, self._bench.run, again=True)
+            elif trace.opened and trace.resumed != last.place.step:
+                return failures.not_resumed(trace, last, directory)
+            elif real := first_real(differences):
+                return self._differs(reference, differences, real, trace, last)
+            elif not trace.went_well:
+                return failures.failed_resumed(trace, last)
+            else:
+                quiet += differences
+            if kill is not None:
+                self._killed.append(kill)
+            last, directory = kill, trace.directory
+        return self._alike(reference, quiet)
+
+    def _differs(
+        self,
+        reference: Reference,
+        differences: Sequence[Difference],
+        real: Difference,
+        trace: Trace,
+        kill: Kill,
+    ) -> Verdict:
+        earlier = differences[: differences.index(real)]
+        found = causes.after_resume(reference, earlier, real, trace, reference.index(kill.place))
+        summary = (
+            f"Not exact: killed at step {kill.place.step} ({kill.where}) and resumed, the script "
+            f"first differs {spell(real.place)}."
+        )
+        differing = symptoms.differing(real, "resumed")
+        finding = Finding(differing, symptoms.agreeing(reference, real), found)
+        return Verdict("not-exact", summary, real.place.step, finding)
+
+    def _not_deterministic(self, reference: Reference, other: Trace) -> Verdict:
+        # A generator that is not seeded differs from the start. What it then changes is the news.
+        idle = {name for name in reference.unsteady if name.saved}
+        reference.unsteady = set()
+        differences = reference.differences(other)
+        reference.unsteady = idle
+        real = first_real(reference.differences(other))
+        assert real is not None
+        found = causes.unbroken(reference, differences, real.index)
+        is_plain = any(cause.kind == "seed" and cause.name == "torch" for cause in found)
+        if not is_plain and self._agrees_with_one_hash_seed(reference, real):
+            found = [causes.string_hashing(differences[0])]
+        summary = (
+            "Not deterministic even unbroken: with no kill, two launches of the script first "
+            f"differ {spell(real.place)}. Until they agree, a resume cannot be checked."
+        )
+        differing = symptoms.differing(real, "the next time")
+        finding = Finding(differing, symptoms.agreeing(reference, real), found)
+        return Verdict("not-deterministic", summary, real.place.step, finding)
+
+    def _agrees_with_one_hash_seed(self, reference: Reference, real: Difference) -> bool:
+        if os.environ.get(_HASH_SEED, "random") not in ("", "random"):
+            return False
+        steps = min(self._steps, real.place.step - self._origin + 2)
+        traces = []
+        for number in (1, 2):
+            title = f"looking for the cause: with {_HASH_SEED}=0, {number} of 2"
+            traces.append(self._bench.launch(title, steps, fresh=True, variables={_HASH_SEED: "0"}))
+            if not (traces[-1].went_well and traces[-1].points):
+                return False
+        fixed = Reference(traces[0])
+        fixed.unsteady = reference.unsteady | harmless(fixed, fixed.differences(traces[1]))
+        return first_real(fixed.differences(traces[1])) is None
+
+    def _alike(self, reference: Reference, quiet: Sequence[Difference]) -> Verdict:
+        """Nothing that is saved has differed. What is not saved may do its harm later."""
+        # A loader that has yet to be opened again, for one, is set right a little later.
+        lasting = {n: v for n, v in quiet[-1].outside.items() if n in reference.moving}
+        grave = [name for name, values in lasting.items() if _is_grave(name, values[0])]
+        if grave:
+            at = next(each for each in quiet if grave[0] in each.outside)
+            found: list[Cause] = [causes.lost(n, at.outside.get(n, lasting[n])) for n in grave[:3]]
+            title = symptoms.title(grave[0])
+            summary = (
+                f"Not exact: {title} is lost on a resume, and first differs {spell(at.place)}. "
+                f"What is in state still agreed for these {self._compared} steps."
+            )
+            differing = Differing("outside", title, [], f"{title}, which is not in state")
+            return Verdict("not-exact", summary, at.place.step, Finding([differing], [], found))
+        steady = reference.moving - reference.unsteady
+        if not any(name.saved and name.kind not in GENERATORS for name in steady):
+            return failures.undecided(
+                f"nothing in state or run.vars changed in {self._compared} steps, so there was "
+                "nothing to compare. Put the model and its optimizer in state"
+            )
+        self._note_what_was_left_out(reference, quiet)
+        self._note_coverage(reference)
+        times = "once" if len(self._killed) == 1 else f"{len(self._killed)} times"
+        summary = (
+            f"Exact: killed and resumed {times}, the script matched its unbroken run bit for bit "
+            f"at each of {self._compared} steps."
+        )
+        return Verdict("exact", summary)
+
+    def _note_what_was_left_out(self, reference: Reference, quiet: Sequence[Difference]) -> None:
+        unsteady = sorted(n for n in reference.unsteady & reference.moving if n.saved)
+        if names := symptoms.titles(unsteady):
+            self._notes.append(
+                f"Not compared, for differing even unbroken, to no effect here: {listed(names, 5)}."
+            )
+        lost = (
+            n for each in quiet for n in each.outside if n.kind not in ("rng", "saved generator")
+        )
+        if names := symptoms.titles(lost):
+            self._notes.append(
+                f"A resume does not restore {listed(names, 5)}. That had no effect here; what "
+                "training reads later belongs in run.vars or state."
+            )
+
+    def _note_coverage(self, reference: Reference) -> None:
+        first, points = reference.trace, reference.points
+        possible = {kill.where for kill in possible_kills(points)}
+        lengths = [batch.out_of for point in points for batch in point.batches if batch.out_of]
+        if first.how == "finished":
+            self._notes.append(
+                f"The run ended after {self._compared} steps, and the script was stopped there. "
+                f"{self._later_runs()}."
+            )
+        if missed := sorted(possible - {kill.where for kill in self._killed}):
+            self._notes.append(f"No kill fell {' or '.join(missed)}: raise --kills.")
+        if TAIL not in possible and (lengths or first.how != "finished"):
+            note = (
+                "No epoch boundary was covered, so nothing that happens between epochs was checked."
+            )
+            if first.how != "finished":
+                hint = f"above {lengths[0]}, the loader's length" if lengths else "to reach one"
+                note += f" If the script has epochs, raise --steps {hint}."
+            self._notes.append(note)
+        if first.resume != "auto":
+            self._notes.append(f'The drill used resume="auto" in place of {first.resume!r}.')
+        if len(first.directories) > 1:
+            others = len(first.directories) - 1
+            self._notes.append(
+                f"The script began {others} more runs. --run chooses which is drilled."
+            )
+
+    def _later_runs(self) -> str:
+        return f"If another Run follows, drill it with --run {self._bench.run + 1}"
+
+
+def _is_grave(name: Name, value: str | None) -> bool:
+    """A module's own count is part of the model. Any other variable may well be for the log."""
+    is_count = name.kind in ("module attribute", "state attribute") and (value or "").isdigit()
+    return name.kind in causes.TRAINED or is_count

@@ -1,0 +1,82 @@
+"""Starting the script, and ending everything that it has started."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from keepstep.errors import KeepstepError
+
+POLL_SECONDS = 0.01
+_SECONDS_TO_DIE = 30.0
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def poll(self) -> int | None: ...
+
+
+Start = Callable[[Mapping[str, str], Path], Process]
+"""Starts the script as a session's leader, with these variables added and its output in a file."""
+
+
+def starter(command: Sequence[str]) -> Start:
+    def start(variables: Mapping[str, str], output: Path) -> Process:
+        with output.open("ab") as sink:
+            try:
+                return subprocess.Popen(
+                    command,
+                    env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
+                    stdin=subprocess.DEVNULL,
+                    stdout=sink,
+                    stderr=sink,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise KeepstepError(
+                    f"cannot start {command[0]!r}: {error.strerror}. Give the command as you "
+                    "would type it, word by word: keepstep drill -- python train.py --lr 3e-4"
+                ) from None
+
+    return start
+
+
+def family(leader: int) -> set[int]:
+    """The live processes of ``leader``'s session and their descendants, where /proc tells."""
+    parents, found = {}, set()
+    with suppress(OSError):
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(OSError, ValueError):
+                status = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
+                state, parent, _, session = status[:4]
+                # A leader with threads left is a zombie already, and still holds its files.
+                if state != b"Z" or int(status[17]) > 1:
+                    parents[int(name)] = int(parent)
+                    if leader in (int(name), int(session)):
+                        found.add(int(name))
+    while children := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= children
+    return found
+
+
+def kill_all(process: Process) -> None:
+    """SIGKILL the script with its wrappers and workers, and wait until they have let go of all."""
+    doomed = family(process.pid)
+    with suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+    give_up = time.monotonic() + _SECONDS_TO_DIE
+    while (process.poll() is None or doomed) and time.monotonic() < give_up:
+        for pid in doomed:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(POLL_SECONDS)
+        # One in a session of its own is no longer family once its parent is gone.
+        doomed = family(process.pid) | {pid for pid in doomed if pid in family(pid)}
