@@ -16,6 +16,7 @@ from keepstep.drill.trace import Trace
 from keepstep.engine.drill import SHOW_STACK
 from keepstep.engine.drill_log import VARIABLE, Orders, Place
 
+_STACK = "Stack (most recent call first)"
 _TAIL_LINES = 20
 _TAIL_BYTES = 1 << 14
 _SECONDS_FOR_STACK = 0.5
@@ -92,5 +93,5 @@ def _tail(output: Path) -> list[str]:
     lines = [line.rstrip().rpartition("\r")[2] for line in text.split("\n")]
     lines = [line[:300] for line in lines if line]
     # A stack that was asked for has the innermost call first.
-    stack = max((at for at, line in enumerate(lines) if line.startswith("Stack (most")), default=-1)
+    stack = max((at for at, line in enumerate(lines) if line.startswith(_STACK)), default=-1)
     return lines[stack : stack + _TAIL_LINES] if stack >= 0 else lines[-_TAIL_LINES:]

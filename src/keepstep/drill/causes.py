@@ -34,7 +34,8 @@ def lost(name: Name, values: tuple[str | None, str | None]) -> Cause:
     subject = title(name)
     if name.kind in (*TRAINED, "generator"):
         article = "an" if name.kind == "optimizer" else "a"
-        text = f"{subject} is {article} {name.kind} ({name.part}) that is not in state"
+        of_type = "" if name.part.lower() == name.kind else f" ({name.part})"
+        text = f"{subject} is {article} {name.kind}{of_type} that is not in state"
         fix = f"Add {subject} to the state that Run is given."
         return Cause(name.kind, name.owner, f"{text}, so a resume starts it afresh.", fix)
     what = "a plain variable" if name.kind == "variable" else "a plain attribute"
@@ -74,7 +75,7 @@ def unbroken(reference: Reference, differences: Sequence[Difference], first: int
     opening, difference = differences[0], differences[first]
     causes: list[Cause] = []
     for name in opening.saved:
-        if name.kind == "rng" and _is_drawn_from(reference, name, difference):
+        if name.kind == "rng" and _is_drawn_from(reference, name):
             call = _SEEDS.get(name.owner, "torch.manual_seed(0)")
             fix = f"Call {call} at the top of the script, before the data and models are made."
             if not any(cause.fix == fix for cause in causes):
@@ -150,8 +151,11 @@ def _suspects(
     # It must differ still: the head of an epoch may set right what a resume had lost.
     still = {*difference.outside, *(earlier[-1].outside if earlier else ())}
     found = {name: values for name, values in before.items() if name in still}
+    after_one = next((p.prints() for p in reference.points if p.place.kind != "start"), {})
     for name, values in difference.outside.items():
-        if not _is_plain(name) and name not in trace.arrival:  # It is made inside the loop.
+        # One that the first step sets was not there on arrival, and shows by starting over.
+        started_over = name in then and values[1] == after_one.get(name) and not earlier
+        if not _is_plain(name) or (started_over and name not in trace.arrival):
             found.setdefault(name, values)
     return {name: values for name, values in found.items() if _is_suspect(name)}
 
@@ -168,7 +172,7 @@ def _is_about_data(name: Name) -> bool:
     return name.kind in ("generator", "data attribute", "attribute")
 
 
-def _is_drawn_from(reference: Reference, name: Name, difference: Difference) -> bool:
+def _is_drawn_from(reference: Reference, name: Name) -> bool:
     use = reference.first.get(name._replace(saved=False))
     if use is None:  # torch's, which any model is made from.
         return True

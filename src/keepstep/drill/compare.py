@@ -23,7 +23,7 @@ class Difference:
     """Of the boundary, among the unbroken launch's."""
     place: Place
     strayed: str | None = None
-    """What the other launch did in place of coming to this boundary."""
+    """Where the other launch's next boundary came, if not here."""
     batch: Sequence[str] = ()
     """The parts of the batch that differ."""
     batch_agrees: Sequence[str] = ()
@@ -67,12 +67,15 @@ class Reference:
             place = self.points[index].place
             if index - begin == len(points):
                 if trace.how in ("finished", "bound"):
-                    found.append(Difference(index, place, strayed="had ended"))
+                    found.append(Difference(index, place, strayed="never"))
                 break
             point = points[index - begin]
             if point.place != place:
-                return [*found, Difference(index, place, strayed=f"was {spell(point.place)}")]
+                return [*found, Difference(index, place, strayed=spell(point.place))]
             found.append(self._difference(index, point))
+        if beyond := points[len(self.points) - begin :]:
+            place = self.points[-1].place._replace(kind="end")
+            found.append(Difference(len(self.points) - 1, place, strayed=spell(beyond[0].place)))
         return found
 
     def _difference(self, index: int, point: Point) -> Difference:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from keepstep.drill import causes, failures, symptoms
+from keepstep.drill import causes, failures, notes, symptoms
 from keepstep.drill.bench import Bench
 from keepstep.drill.compare import GENERATORS, Difference, Reference, first_real, harmless, spell
-from keepstep.drill.kills import TAIL, Kill, choose_kills, possible_kills
+from keepstep.drill.kills import Kill, choose_kills
 from keepstep.drill.processes import Start
 from keepstep.drill.trace import Trace
-from keepstep.drill.verdict import Cause, Differing, Finding, Verdict, listed
+from keepstep.drill.verdict import Cause, Differing, Finding, Verdict
 from keepstep.engine.drill_log import Name
-
-_HASH_SEED = "PYTHONHASHSEED"
 
 
 def conduct(
@@ -38,10 +35,9 @@ class _Drill:
         self._bench = bench
         self._steps = steps
         self._kills = kills
-        self._compared = 0
+        self._origin = self._compared = 0
         self._killed: list[Kill] = []
         self._warnings: list[str] = []
-        self._notes: list[str] = []
 
     def verdict(self) -> Verdict:
         first = self._bench.launch("unbroken, 1 of 2", self._steps, fresh=True)
@@ -49,7 +45,6 @@ class _Drill:
         verdict = self._judge(first)
         verdict.directory, verdict.steps = first.directory, self._compared
         verdict.kills, verdict.warnings = self._killed, list(dict.fromkeys(self._warnings))
-        verdict.notes += self._notes
         return verdict
 
     def _judge(self, first: Trace) -> Verdict:
@@ -59,11 +54,11 @@ class _Drill:
         if not kills:
             return failures.undecided(
                 "the run marked fewer than two steps, so there is no place for a kill. Loop over "
-                f"run.batches() or run.steps(), or call run.tick(). {self._later_runs()}"
+                "run.batches() or run.steps(), or call run.tick(). "
+                + notes.later_runs(self._bench.run)
             )
         reference = Reference(first)
-        opening = first.points[0].place
-        self._origin = opening.step - (opening.kind != "start")
+        self._origin = first.first_step
         self._compared = first.points[-1].place.step - self._origin
         second = self._bench.launch("unbroken, 2 of 2", self._steps, fresh=True)
         if not second.went_well:
@@ -75,9 +70,8 @@ class _Drill:
         return self._with_kills(reference, kills)
 
     def _with_kills(self, reference: Reference, kills: Sequence[Kill]) -> Verdict:
-        first, stop = reference.trace, self._origin + self._steps
+        stop, directory = self._origin + self._steps, reference.trace.directory
         last: Kill | None = None
-        directory = first.directory
         quiet: list[Difference] = []
         for kill in (*kills, None):
             began = last.place.step if last else self._origin
@@ -125,16 +119,14 @@ class _Drill:
         return Verdict("not-exact", summary, real.place.step, finding)
 
     def _not_deterministic(self, reference: Reference, other: Trace) -> Verdict:
-        # A generator that is not seeded differs from the start. What it then changes is the news.
-        idle = {name for name in reference.unsteady if name.saved}
-        reference.unsteady = set()
-        differences = reference.differences(other)
-        reference.unsteady = idle
+        # What would be harmless by itself, such as a table that is only read, may be the cause.
+        differences = Reference(reference.trace).differences(other)
         real = first_real(reference.differences(other))
         assert real is not None
         found = causes.unbroken(reference, differences, real.index)
-        is_plain = any(cause.kind == "seed" and cause.name == "torch" for cause in found)
-        if not is_plain and self._agrees_with_one_hash_seed(reference, real):
+        unseeded = any(name.kind in GENERATORS for name in real.saved) and real.index == 0
+        unseeded |= any(cause.kind == "seed" and cause.name == "torch" for cause in found)
+        if not unseeded and self._agrees_with_one_hash_seed(reference, real):
             found = [causes.string_hashing(differences[0])]
         summary = (
             "Not deterministic even unbroken: with no kill, two launches of the script first "
@@ -145,13 +137,15 @@ class _Drill:
         return Verdict("not-deterministic", summary, real.place.step, finding)
 
     def _agrees_with_one_hash_seed(self, reference: Reference, real: Difference) -> bool:
-        if os.environ.get(_HASH_SEED, "random") not in ("", "random"):
+        if notes.hashing_is_fixed():
             return False
         steps = min(self._steps, real.place.step - self._origin + 2)
         traces = []
         for number in (1, 2):
-            title = f"looking for the cause: with {_HASH_SEED}=0, {number} of 2"
-            traces.append(self._bench.launch(title, steps, fresh=True, variables={_HASH_SEED: "0"}))
+            title = f"looking for the cause: with {notes.HASH_SEED}=0, {number} of 2"
+            traces.append(
+                self._bench.launch(title, steps, fresh=True, variables={notes.HASH_SEED: "0"})
+            )
             if not (traces[-1].went_well and traces[-1].points):
                 return False
         fixed = Reference(traces[0])
@@ -179,59 +173,16 @@ class _Drill:
                 f"nothing in state or run.vars changed in {self._compared} steps, so there was "
                 "nothing to compare. Put the model and its optimizer in state"
             )
-        self._note_what_was_left_out(reference, quiet)
-        self._note_coverage(reference)
+        limits = [
+            *notes.left_out(reference, quiet),
+            *notes.coverage(reference, self._killed, self._bench.run),
+        ]
         times = "once" if len(self._killed) == 1 else f"{len(self._killed)} times"
         summary = (
             f"Exact: killed and resumed {times}, the script matched its unbroken run bit for bit "
             f"at each of {self._compared} steps."
         )
-        return Verdict("exact", summary)
-
-    def _note_what_was_left_out(self, reference: Reference, quiet: Sequence[Difference]) -> None:
-        unsteady = sorted(n for n in reference.unsteady & reference.moving if n.saved)
-        if names := symptoms.titles(unsteady):
-            self._notes.append(
-                f"Not compared, for differing even unbroken, to no effect here: {listed(names, 5)}."
-            )
-        lost = (
-            n for each in quiet for n in each.outside if n.kind not in ("rng", "saved generator")
-        )
-        if names := symptoms.titles(lost):
-            self._notes.append(
-                f"A resume does not restore {listed(names, 5)}. That had no effect here; what "
-                "training reads later belongs in run.vars or state."
-            )
-
-    def _note_coverage(self, reference: Reference) -> None:
-        first, points = reference.trace, reference.points
-        possible = {kill.where for kill in possible_kills(points)}
-        lengths = [batch.out_of for point in points for batch in point.batches if batch.out_of]
-        if first.how == "finished":
-            self._notes.append(
-                f"The run ended after {self._compared} steps, and the script was stopped there. "
-                f"{self._later_runs()}."
-            )
-        if missed := sorted(possible - {kill.where for kill in self._killed}):
-            self._notes.append(f"No kill fell {' or '.join(missed)}: raise --kills.")
-        if TAIL not in possible and (lengths or first.how != "finished"):
-            note = (
-                "No epoch boundary was covered, so nothing that happens between epochs was checked."
-            )
-            if first.how != "finished":
-                hint = f"above {lengths[0]}, the loader's length" if lengths else "to reach one"
-                note += f" If the script has epochs, raise --steps {hint}."
-            self._notes.append(note)
-        if first.resume != "auto":
-            self._notes.append(f'The drill used resume="auto" in place of {first.resume!r}.')
-        if len(first.directories) > 1:
-            others = len(first.directories) - 1
-            self._notes.append(
-                f"The script began {others} more runs. --run chooses which is drilled."
-            )
-
-    def _later_runs(self) -> str:
-        return f"If another Run follows, drill it with --run {self._bench.run + 1}"
+        return Verdict("exact", summary, notes=limits)
 
 
 def _is_grave(name: Name, value: str | None) -> bool:

@@ -49,9 +49,11 @@ def failed_resumed(trace: Trace, kill: Kill) -> Verdict:
         return verdict
     if trace.detail in ("NameError", "UnboundLocalError", "ZeroDivisionError"):
         skipped = (
-            "the tail runs with no step before it" if kill.where == LAST else "steps are skipped"
+            "the tail runs with no step before it"
+            if kill.where == LAST
+            else "earlier steps are skipped"
         )
-        text = f"On this resume {skipped}, so a variable that they set is missing or still zero."
+        text = f"On this resume {skipped}, so a variable that steps set is missing or still zero."
         fix = "Keep the values that must last, such as the last loss or a total, in run.vars."
     elif not trace.opened and trace.directory is not None:
         text = "The script's own checkpoint could not be loaded; its output says why."

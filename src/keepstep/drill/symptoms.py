@@ -8,7 +8,7 @@ from keepstep.drill.compare import Difference, Reference, Values, spell
 from keepstep.drill.verdict import Differing, listed
 from keepstep.engine.drill_log import Name
 
-_GLOBAL = {"python": "Python's", "numpy": "NumPy's", "torch": "torch's"}
+_GLOBAL = {"python": "Python", "numpy": "NumPy"}
 _ORDER = {"rng": 0, "generator": 1, "module": 3, "tensor": 3, "vars": 5}
 
 
@@ -17,7 +17,7 @@ def title(name: Name) -> str:
     if not name.saved:
         return f"`{name.owner}`"
     if name.kind == "rng":
-        return f"{_GLOBAL.get(name.owner, name.owner + chr(39) + 's')} global generator"
+        return f"{_GLOBAL.get(name.owner, name.owner)}'s global generator"
     if name.kind == "vars":
         return f"run.vars[{name.part.partition('.')[0]!r}]"
     return f"state[{name.owner!r}]"
@@ -39,8 +39,8 @@ def differing(difference: Difference, other: str) -> list[Differing]:
     """``other`` says which launch it was that differed from the unbroken one."""
     if difference.strayed:
         text = (
-            f"the course of the loops: where the unbroken script was {spell(difference.place)}, "
-            f"{other} it {difference.strayed}"
+            f"the course of the loops: the next boundary came {spell(difference.place)} "
+            f"unbroken, and {difference.strayed} {other}"
         )
         return [Differing("loop", "the loops", [], text)]
     found = []

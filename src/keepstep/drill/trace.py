@@ -35,8 +35,7 @@ class Point:
 @dataclass
 class Trace:
     points: list[Point] = field(default_factory=list)
-    arrival: Prints = field(default_factory=dict)
-    """What the script held outside its state after a resume, before its first step."""
+    arrivals: list[Prints] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     directories: list[str] = field(default_factory=list)
     """Of each run that the script began."""
@@ -47,6 +46,7 @@ class Trace:
     pid: int | None = None
     opened: bool = False
     resumed: int | None = None
+    first_step: int = 0
     how: str | None = None
     """``killed``, ``bound``, ``finished``, ``error`` or ``refused``, as the launch reported it;
     or else ``exited`` or ``hung``."""
@@ -58,6 +58,14 @@ class Trace:
     @property
     def went_well(self) -> bool:
         return self.how in ("killed", "bound", "finished")
+
+    @property
+    def arrival(self) -> Prints:
+        """What the script held outside its state after a resume, before it did any new work."""
+        # If that work was an epoch's tail, the last look was taken after it.
+        was_tail = bool(self.points) and self.points[0].place.kind == "epoch"
+        arrivals = self.arrivals[:-1] if was_tail and len(self.arrivals) > 1 else self.arrivals
+        return arrivals[-1] if arrivals else {}
 
     def add(self, event: Mapping[str, Any]) -> None:
         if "names" in event:
@@ -72,7 +80,9 @@ class Trace:
             case "opened":
                 self.opened, self.resumed = True, event["resumed"]
             case "arrival":
-                self.arrival = _paired(self._names, event["values"])
+                self.arrivals = [*self.arrivals[-1:], _paired(self._names, event["values"])]
+            case "start":
+                self.first_step = event["step"]
             case "point":
                 place, batches = Place(*event["place"]), [Batch(*b) for b in event["batches"]]
                 self.points.append(

@@ -131,6 +131,7 @@ class _Drilled(Launch):
     def start_at(self, step: int) -> None:
         super().start_at(step)
         self._drill.first_step = self._drill.seen_step = step
+        self._drill.recorder.tell("start", step=step)
 
     def step(self, step: int) -> bool:
         super().step(step)

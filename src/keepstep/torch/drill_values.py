@@ -75,6 +75,7 @@ def _of_members(value: Any, whole: bool, depth: int) -> str:
         size, flat = value.size, list(value.flat[:most])
     else:
         size, flat = 0, list(fields_of(value).values()) if whole else []
+        depth += 1  # Objects refer to each other, and to far more than a batch.
     return combined((size, *(of_value(member, whole=whole, depth=depth) for member in flat)))
 
 

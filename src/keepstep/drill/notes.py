@@ -1,0 +1,60 @@
+"""What "exact" does not cover, to be said along with it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+
+from keepstep.drill.compare import Difference, Reference
+from keepstep.drill.kills import TAIL, Kill, possible_kills
+from keepstep.drill.symptoms import titles
+from keepstep.drill.verdict import listed
+
+HASH_SEED = "PYTHONHASHSEED"
+
+
+def hashing_is_fixed() -> bool:
+    return os.environ.get(HASH_SEED, "") not in ("", "random")
+
+
+def later_runs(run: int) -> str:
+    return f"If another Run follows, drill it with --run {run + 1}"
+
+
+def left_out(reference: Reference, differences: Sequence[Difference]) -> Iterator[str]:
+    if names := titles(sorted(n for n in reference.unsteady & reference.moving if n.saved)):
+        yield f"Not compared, as it differs even unbroken, to no effect here: {listed(names, 5)}."
+    lost = (name for each in differences for name in each.outside)
+    if names := titles(name for name in lost if name.kind not in ("rng", "saved generator")):
+        yield (
+            f"A resume does not restore {listed(names, 5)}. That had no effect here; what "
+            "training reads later belongs in run.vars or state."
+        )
+
+
+def coverage(reference: Reference, kills: Sequence[Kill], run: int) -> Iterator[str]:
+    trace, points = reference.trace, reference.points
+    possible = {kill.where for kill in possible_kills(points)}
+    lengths = [batch.out_of for point in points for batch in point.batches if batch.out_of]
+    finished = trace.how == "finished"
+    if finished:
+        yield (
+            f"The run ended at step {points[-1].place.step}, and the script was stopped there. "
+            f"{later_runs(run)}."
+        )
+    if missed := sorted(possible - {kill.where for kill in kills}):
+        yield f"No kill fell {' or '.join(missed)}: raise --kills."
+    if TAIL not in possible and (lengths or not finished):
+        note = "No epoch boundary was covered, so nothing that happens between epochs was checked."
+        if lengths and not finished:
+            note += f" The loader has {lengths[0]} batches: raise --steps past an epoch's end."
+        elif not finished:
+            note += " If the script has epochs, raise --steps past the end of one."
+        yield note
+    if trace.resume != "auto":
+        yield f'The drill used resume="auto" in place of resume={json.dumps(trace.resume)}.'
+    if len(trace.directories) > 1:
+        yield f"This is Run {run} of the {len(trace.directories)} that the script began; see --run."
+    if hashing_is_fixed():
+        yield f"{HASH_SEED} is set, which hides the order of sets. Keep it set in training."
