@@ -93,13 +93,19 @@ def write(folder, text):
     return path
 
 
-def drill(path, steps=14, kills=3, run=1, timeout=120):
+def drill(path, steps=14, kills=3, run=1, timeout=120, once_started=lambda: None):
     """The real drill with real kills, of processes that need not import torch anew."""
 
     def start(variables, output):
-        return _Forked(processes.start(_run_script, str(path), dict(variables), str(output)))
+        child = processes.start(_run_script, str(path), dict(variables), str(output))
+        once_started()
+        return _Forked(child)
 
     return conduct(start, steps=steps, kills=kills, run=run, timeout=timeout, announce=print)
+
+
+def run_for_real(path):
+    assert processes.call(_run_script, str(path), {}, os.devnull).code == 0
 
 
 @dataclass

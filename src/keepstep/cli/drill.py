@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, NoReturn
 
@@ -33,10 +33,10 @@ def drill(
     """
     # Imported here, as it would slow the start of every other command.
     from keepstep.drill.conduct import conduct
-    from keepstep.drill.processes import starter
+    from keepstep.drill.processes import ENDING_SIGNALS, starter
     from keepstep.drill.verdict import EXIT_CODES
 
-    with _tidy_on_signals():
+    with _tidy_on_signals(ENDING_SIGNALS):
         verdict = conduct(
             starter(command), steps=steps, kills=kills, run=run, timeout=timeout, announce=_announce
         )
@@ -52,14 +52,11 @@ def _announce(title: str) -> None:
 
 
 @contextmanager
-def _tidy_on_signals() -> Iterator[None]:
+def _tidy_on_signals(numbers: Sequence[int]) -> Iterator[None]:
     """The script has a session of its own, so no signal reaches it unless the drill ends it."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
     def leave(number: int, frame: object) -> NoReturn:
-        for each in heeded:  # A second Ctrl-C must not cut the tidying short.
-            signal.signal(each, signal.SIG_IGN)
         raise SystemExit(128 + number)
 
     earlier = {number: signal.signal(number, leave) for number in heeded}

@@ -19,7 +19,7 @@ from keepstep.engine.drill_log import VARIABLE, Orders, Place
 _STACK = "Stack (most recent call first)"
 _TAIL_LINES = 20
 _TAIL_BYTES = 1 << 14
-_SECONDS_FOR_STACK = 0.5
+_SECONDS_FOR_STACK = 5.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Bench:
         process = self.start({**(variables or {}), VARIABLE: str(orders)}, output)
         try:
             trace = self._follow(process, log)
+            if trace.how == "hung":
+                _ask_for_stack(process, trace, output)
         finally:
             kill_all(process)
         trace.output = _tail(output)
@@ -72,17 +74,22 @@ class Bench:
                     trace.detail = f"signal {-code}" if code < 0 else f"status {code}"
                 elif time.monotonic() - heard > self.timeout:
                     trace.how, trace.detail = "hung", f"{self.timeout:g} s"
-                    _ask_for_stack(process, trace)
                 else:
                     time.sleep(POLL_SECONDS)
         return trace
 
 
-def _ask_for_stack(process: Process, trace: Trace) -> None:
-    if trace.pid is not None and trace.pid in {process.pid, *family(process.pid)}:
-        with suppress(OSError):
-            os.kill(trace.pid, SHOW_STACK)
-            time.sleep(_SECONDS_FOR_STACK)
+def _ask_for_stack(process: Process, trace: Trace, output: Path) -> None:
+    if trace.pid is None or trace.pid not in {process.pid, *family(process.pid)}:
+        return
+    with suppress(OSError):
+        os.kill(trace.pid, SHOW_STACK)
+    give_up, before = time.monotonic() + _SECONDS_FOR_STACK, None
+    while time.monotonic() < give_up:
+        time.sleep(10 * POLL_SECONDS)
+        if (lines := _tail(output)) == before and len(lines) > 1 and _STACK in lines[0]:
+            return
+        before = lines
 
 
 def _tail(output: Path) -> list[str]:
@@ -93,5 +100,5 @@ def _tail(output: Path) -> list[str]:
     lines = [line.rstrip().rpartition("\r")[2] for line in text.split("\n")]
     lines = [line[:300] for line in lines if line]
     # A stack that was asked for has the innermost call first.
-    stack = max((at for at, line in enumerate(lines) if line.startswith(_STACK)), default=-1)
+    stack = max((at for at, line in enumerate(lines) if _STACK in line), default=-1)
     return lines[stack : stack + _TAIL_LINES] if stack >= 0 else lines[-_TAIL_LINES:]

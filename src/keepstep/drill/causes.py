@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from keepstep.drill.compare import Difference, Reference, Values
 from keepstep.drill.symptoms import contrast, title
@@ -37,6 +37,8 @@ def lost(name: Name, values: tuple[str | None, str | None]) -> Cause:
         of_type = "" if name.part.lower() == name.kind else f" ({name.part})"
         text = f"{subject} is {article} {name.kind}{of_type} that is not in state"
         fix = f"Add {subject} to the state that Run is given."
+        if name.owner.endswith(">"):
+            fix = "Take it out of that closure, and add it to the state that Run is given."
         return Cause(name.kind, name.owner, f"{text}, so a resume starts it afresh.", fix)
     what = "a plain variable" if name.kind == "variable" else "a plain attribute"
     text = f"{subject} is {what} that a resume does not restore{contrast(values, 'resumed')}."
@@ -67,7 +69,7 @@ def after_resume(
         causes = [_in_loader(reference), *(c for c in causes if c.kind in TRAINED)]
     if rebuilt and not any(cause.kind in (*TRAINED, "generator") for cause in causes):
         causes.insert(0, _set_up(rebuilt, "on a resume"))
-    return causes or [_unexplained(difference)]
+    return causes or [_unexplained(reference, difference)]
 
 
 def unbroken(reference: Reference, differences: Sequence[Difference], first: int) -> list[Cause]:
@@ -87,7 +89,7 @@ def unbroken(reference: Reference, differences: Sequence[Difference], first: int
         causes.append(Cause("seed", name.owner, text, "Give it a seed where it is made."))
     if causes:
         return causes
-    if made := set_up_differently(opening):
+    if made := _set_up_differently(opening):
         return [_set_up(made, "at each launch")]
     if difference.batch:
         text = (
@@ -111,20 +113,21 @@ def unbroken(reference: Reference, differences: Sequence[Difference], first: int
     ]
 
 
-def string_hashing(opening: Difference) -> Cause:
-    made = set_up_differently(opening)
-    subject = listed([title(name) for name in made], _MOST) if made else "Something"
+def string_hashing(opening: Difference, regardless: Collection[Name]) -> Cause:
+    """``regardless`` is what differs even with one hash seed, such as a name made from the time."""
+    made = [name for name in _set_up_differently(opening) if name not in regardless]
+    subject = listed([title(name) for name in made], _MOST) if made else "the training"
     return Cause(
         "set order",
         made[0].owner if made else None,
-        f"{subject} follows the order of a set, or hash() of a string, which differ from process "
-        "to process: with PYTHONHASHSEED fixed, two launches agree. A resumed model would meet, "
-        "for example, a vocabulary with other numbers.",
+        f"The order of a set, or hash() of a string, goes into {subject}. Both differ from process "
+        "to process, so a resumed model would meet, say, a vocabulary with other numbers. With "
+        "PYTHONHASHSEED fixed, two launches agreed.",
         "Build it from sorted(the_set), and use zlib.crc32 or hashlib in place of hash().",
     )
 
 
-def set_up_differently(opening: Difference) -> list[Name]:
+def _set_up_differently(opening: Difference) -> list[Name]:
     """Tables before numbers: a number is as likely to be the time at which the script began."""
     plain = [name for name in opening.outside if _is_plain(name)]
     tables = [name for name in plain if (opening.outside[name][0] or "").startswith("#")]
@@ -161,7 +164,7 @@ def _suspects(
 
 
 def _is_suspect(name: Name) -> bool:
-    return name.kind not in ("saved generator", "rng")
+    return name.kind not in ("saved generator", "rng", "iterator")
 
 
 def _is_plain(name: Name) -> bool:
@@ -210,16 +213,21 @@ def _in_loader(reference: Reference) -> Cause:
     )
 
 
-def _unexplained(difference: Difference) -> Cause:
+def _unexplained(reference: Reference, difference: Difference) -> Cause:
     kinds = {name.kind for name in difference.saved}
     if difference.strayed:
         text = "A count or a condition that ends a loop starts over on a resume."
         fix = "Count with run.step, run.epoch and run.batch, and not with range or enumerate."
         return Cause("loop", None, text, fix)
+    if iterators := [name for name in reference.last if name.kind == "iterator"]:
+        names = listed([title(name) for name in iterators], _MOST)
+        text = f"An iterator that the script holds itself starts over on a resume: {names}."
+        fix = "Loop over run.batches(it), or over run.batches(zip(a, b)) for two sources."
+        return Cause("iterator", iterators[0].owner, text, fix)
     if "rng" in kinds:
         text = (
             "A resumed launch draws other amounts of random numbers: in code that runs once for "
-            "each launch, such as a lazy set-up, or in an iterator that the script holds itself."
+            "each launch, such as a lazy set-up, or in a loader that run.batches is not given."
         )
         fix = "Move such set-up above the loops, and loop over run.batches(loader)."
         return Cause("draws", None, text, fix)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from keepstep.drill import causes, failures, notes, symptoms
 from keepstep.drill.bench import Bench
 from keepstep.drill.compare import GENERATORS, Difference, Reference, first_real, harmless, spell
 from keepstep.drill.kills import Kill, choose_kills
-from keepstep.drill.processes import Start
+from keepstep.drill.processes import Start, undisturbed
 from keepstep.drill.trace import Trace
 from keepstep.drill.verdict import Cause, Differing, Finding, Verdict
 from keepstep.engine.drill_log import Name
@@ -26,8 +27,12 @@ def conduct(
     announce: Callable[[str], None],
 ) -> Verdict:
     """However this ends, no process of the script and no scratch file is left."""
-    with tempfile.TemporaryDirectory(prefix="keepstep-drill-") as scratch:
-        return _Drill(Bench(start, Path(scratch), run, timeout, announce), steps, kills).verdict()
+    scratch = Path(tempfile.mkdtemp(prefix="keepstep-drill-")).absolute()
+    try:
+        return _Drill(Bench(start, scratch, run, timeout, announce), steps, kills).verdict()
+    finally:
+        with undisturbed():
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 class _Drill:
@@ -126,8 +131,8 @@ class _Drill:
         found = causes.unbroken(reference, differences, real.index)
         unseeded = any(name.kind in GENERATORS for name in real.saved) and real.index == 0
         unseeded |= any(cause.kind == "seed" and cause.name == "torch" for cause in found)
-        if not unseeded and self._agrees_with_one_hash_seed(reference, real):
-            found = [causes.string_hashing(differences[0])]
+        if not unseeded and (fixed := self._with_one_hash_seed(real)):
+            found = [causes.string_hashing(differences[0], fixed.unsteady)]
         summary = (
             "Not deterministic even unbroken: with no kill, two launches of the script first "
             f"differ {spell(real.place)}. Until they agree, a resume cannot be checked."
@@ -136,9 +141,10 @@ class _Drill:
         finding = Finding(differing, symptoms.agreeing(reference, real), found)
         return Verdict("not-deterministic", summary, real.place.step, finding)
 
-    def _agrees_with_one_hash_seed(self, reference: Reference, real: Difference) -> bool:
+    def _with_one_hash_seed(self, real: Difference) -> Reference | None:
+        """Two launches that hash strings alike, if they agree past ``real``."""
         if notes.hashing_is_fixed():
-            return False
+            return None
         steps = min(self._steps, real.place.step - self._origin + 2)
         traces = []
         for number in (1, 2):
@@ -147,10 +153,10 @@ class _Drill:
                 self._bench.launch(title, steps, fresh=True, variables={notes.HASH_SEED: "0"})
             )
             if not (traces[-1].went_well and traces[-1].points):
-                return False
+                return None
         fixed = Reference(traces[0])
-        fixed.unsteady = reference.unsteady | harmless(fixed, fixed.differences(traces[1]))
-        return first_real(fixed.differences(traces[1])) is None
+        fixed.unsteady = harmless(fixed, fixed.differences(traces[1]))
+        return None if first_real(fixed.differences(traces[1])) else fixed
 
     def _alike(self, reference: Reference, quiet: Sequence[Difference]) -> Verdict:
         """Nothing that is saved has differed. What is not saved may do its harm later."""

@@ -25,6 +25,10 @@ def failed_unbroken(trace: Trace, run: int, again: bool = False) -> Verdict:
     verdict = undecided(f"with no kill, the script {_ending(trace)}", trace)
     if trace.how == "hung":
         verdict.notes.append("If it is only slow, raise --timeout.")
+        if not trace.points:
+            verdict.notes.append(
+                "Only a step counts as progress: one of run.batches(), run.steps() or run.tick()."
+            )
     elif again:
         verdict.notes.append(
             "The first launch got through. Does it leave files that are in the way?"

@@ -6,10 +6,11 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 
-from keepstep.drill.compare import Difference, Reference
+from keepstep.drill.compare import GENERATORS, Difference, Reference
 from keepstep.drill.kills import TAIL, Kill, possible_kills
-from keepstep.drill.symptoms import titles
+from keepstep.drill.symptoms import title, titles
 from keepstep.drill.verdict import listed
+from keepstep.engine.drill_log import Name
 
 HASH_SEED = "PYTHONHASHSEED"
 
@@ -23,7 +24,10 @@ def later_runs(run: int) -> str:
 
 
 def left_out(reference: Reference, differences: Sequence[Difference]) -> Iterator[str]:
-    if names := titles(sorted(n for n in reference.unsteady & reference.moving if n.saved)):
+    unsteady = sorted(name for name in reference.unsteady if name.saved)
+    # A generator that nothing draws from is no news.
+    unsteady = [n for n in unsteady if n in reference.moving or n.kind not in GENERATORS]
+    if names := list(dict.fromkeys(map(_with_part, unsteady))):
         yield f"Not compared, as it differs even unbroken, to no effect here: {listed(names, 5)}."
     lost = (name for each in differences for name in each.outside)
     if names := titles(name for name in lost if name.kind not in ("rng", "saved generator")):
@@ -31,6 +35,11 @@ def left_out(reference: Reference, differences: Sequence[Difference]) -> Iterato
             f"A resume does not restore {listed(names, 5)}. That had no effect here; what "
             "training reads later belongs in run.vars or state."
         )
+
+
+def _with_part(name: Name) -> str:
+    is_object = name.kind in ("object", "value") and name.part
+    return f"{name.part.rpartition('.')[2]} in {title(name)}" if is_object else title(name)
 
 
 def coverage(reference: Reference, kills: Sequence[Kill], run: int) -> Iterator[str]:

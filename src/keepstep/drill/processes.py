@@ -6,14 +6,15 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 from keepstep.errors import KeepstepError
 
 POLL_SECONDS = 0.01
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_TO_DIE = 30.0
 
 
@@ -67,6 +68,17 @@ def family(leader: int) -> set[int]:
     return found
 
 
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Ctrl-C waits for the end of this block."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+@undisturbed()
 def kill_all(process: Process) -> None:
     """SIGKILL the script with its wrappers and workers, and wait until they have let go of all."""
     doomed = family(process.pid)

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import io
 import itertools
 import logging
 import os
 import sys
 import sysconfig
 from argparse import Namespace
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +76,7 @@ class _Search:
         self._saved.update(id(o.param_groups) for o in saved.objects if isinstance(o, Optimizer))
         self._seen: dict[int, Any] = {id(torch.default_generator): None}
         self._queue = deque(_Found(*variable, "variable", 0) for variable in _variables().items())
+        self._classes: Counter[str] = Counter()
         self._prints: Prints = {}
 
     def run(self) -> Prints:
@@ -97,6 +99,8 @@ class _Search:
             return
         self._seen[id(value)] = value
         is_saved = id(value) in self._saved
+        if role is None and "._" in path and _is_users(kind):
+            found = self._renamed(found)
         if issubclass(kind, _CONTAINERS):
             self._container(found)
         elif rng.is_generator(value):
@@ -112,7 +116,16 @@ class _Search:
         elif issubclass(kind, torch.nn.Module):
             self._module(found)
         elif not kind.__module__.startswith("keepstep."):
+            if role and _is_own_iterator(value) and path[0] != ".":
+                self._note("iterator", path, value, "")  # How far it has come cannot be seen.
             self._descend(found, _members(value), _role_in(value, is_saved))
+
+    def _renamed(self, found: _Found) -> _Found:
+        """The class says more than the way to the object through a framework's private parts."""
+        name = type(found.value).__name__
+        self._classes[name] += 1
+        number = f"#{self._classes[name]}" if self._classes[name] > 1 else ""
+        return found._replace(path=name + number, depth=1)
 
     def _container(self, found: _Found) -> None:
         path, value, role, _ = found
@@ -153,6 +166,12 @@ class _Search:
     def _note(self, kind: str, path: str, value: Any, print_: str) -> None:
         is_typed = "attribute" not in kind and kind != "variable"
         self._prints[Name(False, kind, path, type(value).__name__ if is_typed else "")] = print_
+
+
+def _is_own_iterator(value: Any) -> bool:
+    if type(value) is GeneratorType:
+        return _is_users_file(value.gi_code.co_filename)
+    return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
 
 
 def _is_data(value: Any) -> bool:

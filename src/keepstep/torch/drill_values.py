@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,11 @@ def fields_of(value: Any) -> dict[str, Any]:
         return dict(object.__getattribute__(value, "__dict__"))
     except (AttributeError, TypeError, ValueError):
         slots = getattr(type(value), "__slots__", ())
-        names = [slots] if isinstance(slots, str) else slots
-        return {name: getattr(value, name, None) for name in names if name != "__weakref__"}
+    fields = {}
+    for name in [slots] if isinstance(slots, str) else slots:
+        with suppress(AttributeError):
+            fields[name] = object.__getattribute__(value, name)
+    return fields
 
 
 def of_value(value: Any, *, whole: bool = False, depth: int = 0) -> str:
