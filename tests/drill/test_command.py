@@ -25,7 +25,7 @@ from keepstep.torch import Run
 
 assert sys.argv[1:] == ["--steps", "3", "two words"], sys.argv
 torch.manual_seed(0)
-name = str(time.time())
+name = [time.time()]
 text = [f"word{{number}}" for number in range(60)]
 vocabulary = {{word: index for index, word in enumerate({words})}}
 table = torch.randn(60)

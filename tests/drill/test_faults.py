@@ -112,8 +112,16 @@ UNSTEADY = {
         dict(dataset="self.rng = np.random.default_rng()", noise="self.rng.random()"),
         (1, "the batch", "seed", "loader.dataset.rng"),
     ),
+    "data made in the set-up": (
+        dict(dataset="self.x += os.getpid() % 1000"),
+        (1, "the batch", "set-up", "loader.dataset.x"),
+    ),
     "arithmetic": (
-        dict(step="if run.step == 3: net.layers[2].bias.data += os.getpid() % 1000"),
+        dict(
+            top="random.seed(); random.random(); title = str(os.getpid())  # Neither is to blame.",
+            noise="0",
+            step="if run.step == 3: net.layers[2].bias.data += os.getpid() % 1000",
+        ),
         (4, "state['net']", "kernels", None),
     ),
 }

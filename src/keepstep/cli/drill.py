@@ -16,7 +16,7 @@ from keepstep.cli.output import JsonOption
 
 def drill(
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="What starts your training.")
+        list[str], typer.Argument(metavar="COMMAND", help="What starts your training, after --.")
     ],
     steps: Annotated[int, typer.Option(min=2, help="How many steps to compare.")] = 100,
     kills: Annotated[int, typer.Option(min=1, help="How often to kill and resume.")] = 3,
@@ -29,6 +29,7 @@ def drill(
     """Find out whether a script resumes exactly: keepstep drill -- python train.py
 
     Runs it twice unbroken and then with kills, in a scratch folder, and compares step by step.
+
     Exits with 0 if exact, 1 if not, 2 if it could not tell, 3 if not deterministic even unbroken.
     """
     # Imported here, as it would slow the start of every other command.

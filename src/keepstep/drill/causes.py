@@ -1,8 +1,9 @@
-"""From what differs to why it does, and what to change."""
+"""Why a resumed launch differs, and what to change."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Sequence
 
 from keepstep.drill.compare import Difference, Reference, Values
 from keepstep.drill.symptoms import contrast, title
@@ -26,7 +27,6 @@ _FIXES = {
     "variable": "Keep it in run.vars, or compute it from run.step, run.epoch or run.batch. "
     "A tensor can go in state.",
 }
-_SEEDS = {"python": "random.seed(0)", "numpy": "numpy.random.seed(0)"}
 
 
 def lost(name: Name, values: tuple[str | None, str | None]) -> Cause:
@@ -54,10 +54,10 @@ def after_resume(
 ) -> list[Cause]:
     """``earlier`` are the boundaries of this launch before the one of ``difference``."""
     suspects = _suspects(reference, earlier, difference, trace, killed_at)
-    rebuilt = [name for name in suspects if name not in reference.moving and _is_plain(name)]
+    rebuilt = [name for name in suspects if name not in reference.moving and is_plain(name)]
     moving = [name for name in suspects if name not in rebuilt]
-    causes = [lost(name, suspects[name]) for name in moving if not _is_plain(name)]
-    plain = [name for name in moving if _is_plain(name)]
+    causes = [lost(name, suspects[name]) for name in moving if not is_plain(name)]
+    plain = [name for name in moving if is_plain(name)]
     if causes:  # Running totals for the log differ in most scripts, and would only distract.
         plain = [name for name in plain if name.kind not in ("variable", "attribute")]
     wanted = "data attribute" if difference.batch else "module attribute"
@@ -68,70 +68,8 @@ def after_resume(
     if difference.batch and not any(_is_about_data(name) for name in moving):
         causes = [_in_loader(reference), *(c for c in causes if c.kind in TRAINED)]
     if rebuilt and not any(cause.kind in (*TRAINED, "generator") for cause in causes):
-        causes.insert(0, _set_up(rebuilt, "on a resume"))
+        causes.insert(0, set_up(rebuilt, "on a resume"))
     return causes or [_unexplained(reference, difference)]
-
-
-def unbroken(reference: Reference, differences: Sequence[Difference], first: int) -> list[Cause]:
-    """Why two unbroken launches differ from the ``first`` of these boundaries on."""
-    opening, difference = differences[0], differences[first]
-    causes: list[Cause] = []
-    for name in opening.saved:
-        if name.kind == "rng" and _is_drawn_from(reference, name):
-            call = _SEEDS.get(name.owner, "torch.manual_seed(0)")
-            fix = f"Call {call} at the top of the script, before the data and models are made."
-            if not any(cause.fix == fix for cause in causes):
-                causes.append(Cause("seed", name.owner, f"{title(name)} is not seeded.", fix))
-    generators = [name for name in (*opening.saved, *opening.outside) if "generator" in name.kind]
-    generators = [name for name in generators if name.saved] or generators
-    for name in {name.owner: name for name in generators}.values():
-        text = f"{title(name)} is a generator that starts elsewhere at each launch."
-        causes.append(Cause("seed", name.owner, text, "Give it a seed where it is made."))
-    if causes:
-        return causes
-    if made := _set_up_differently(opening):
-        return [_set_up(made, "at each launch")]
-    if difference.batch:
-        text = (
-            "The loader gives other batches although the generators agree: its dataset reads "
-            "files in the system's order or makes an unseeded generator, or it has in_order=False."
-        )
-        return [Cause("loader", None, text, "Sort what is listed, and seed what is drawn.")]
-    if first == 0 or difference.strayed or any(n.kind in ("rng", "vars") for n in difference.saved):
-        text = "The script reads something that varies: the time, a file, an unseeded generator."
-        return [Cause("input", None, text, "Seed or remove it, at least for the drill.")]
-    return [
-        Cause(
-            "kernels",
-            None,
-            "The same batches and random numbers gave other results. Either a kernel is not "
-            "deterministic, or the step reads something that varies, such as the time.",
-            "For the drill, call torch.use_deterministic_algorithms(True), set "
-            "torch.backends.cudnn.benchmark = False, and on CUDA set "
-            "CUBLAS_WORKSPACE_CONFIG=:4096:8.",
-        )
-    ]
-
-
-def string_hashing(opening: Difference, regardless: Collection[Name]) -> Cause:
-    """``regardless`` is what differs even with one hash seed, such as a name made from the time."""
-    made = [name for name in _set_up_differently(opening) if name not in regardless]
-    subject = listed([title(name) for name in made], _MOST) if made else "the training"
-    return Cause(
-        "set order",
-        made[0].owner if made else None,
-        f"The order of a set, or hash() of a string, goes into {subject}. Both differ from process "
-        "to process, so a resumed model would meet, say, a vocabulary with other numbers. With "
-        "PYTHONHASHSEED fixed, two launches agreed.",
-        "Build it from sorted(the_set), and use zlib.crc32 or hashlib in place of hash().",
-    )
-
-
-def _set_up_differently(opening: Difference) -> list[Name]:
-    """Tables before numbers: a number is as likely to be the time at which the script began."""
-    plain = [name for name in opening.outside if _is_plain(name)]
-    tables = [name for name in plain if (opening.outside[name][0] or "").startswith("#")]
-    return sorted(tables, key=lambda name: ("vocab" not in name.owner.lower(), len(name.owner)))
 
 
 def _suspects(
@@ -158,7 +96,7 @@ def _suspects(
     for name, values in difference.outside.items():
         # One that the first step sets was not there on arrival, and shows by starting over.
         started_over = name in then and values[1] == after_one.get(name) and not earlier
-        if not _is_plain(name) or (started_over and name not in trace.arrival):
+        if not is_plain(name) or (started_over and name not in trace.arrival):
             found.setdefault(name, values)
     return {name: values for name, values in found.items() if _is_suspect(name)}
 
@@ -167,7 +105,7 @@ def _is_suspect(name: Name) -> bool:
     return name.kind not in ("saved generator", "rng", "iterator")
 
 
-def _is_plain(name: Name) -> bool:
+def is_plain(name: Name) -> bool:
     return name.kind in _FIXES
 
 
@@ -175,18 +113,17 @@ def _is_about_data(name: Name) -> bool:
     return name.kind in ("generator", "data attribute", "attribute")
 
 
-def _is_drawn_from(reference: Reference, name: Name) -> bool:
-    use = reference.first.get(name._replace(saved=False))
-    if use is None:  # torch's, which any model is made from.
-        return True
-    return use == "used" or name in reference.moving
+def wholes(names: Sequence[Name]) -> str:
+    """A table once, and not each of its rows."""
+    paths = (re.sub(r"(\[\d+\])+$", "", name.owner) for name in names)
+    return listed([f"`{path}`" for path in dict.fromkeys(paths)], _MOST)
 
 
-def _set_up(names: Sequence[Name], when: str) -> Cause:
+def set_up(names: Sequence[Name], when: str) -> Cause:
     return Cause(
         "set-up",
         names[0].owner,
-        f"The script's set-up makes {listed([title(n) for n in names], _MOST)} differently {when}.",
+        f"The script's set-up makes {wholes(names)} differently {when}.",
         "Make it the same at each launch: sort sets and file listings, and use no clock or "
         "unseeded generator. Or make it once, and keep it in run.vars.",
     )
@@ -199,8 +136,8 @@ def _in_loader(reference: Reference) -> Cause:
         return Cause(
             "generator",
             idle[0].owner,
-            f"The loader's workers draw from {listed([title(n) for n in idle], _MOST)}, "
-            "which keepstep cannot follow there.",
+            f"The batches may rest on {wholes(idle)}. A loader's workers draw from copies of "
+            "such a generator, which keepstep cannot follow.",
             "Make the generator an attribute of the dataset, or draw from the global generators.",
         )
     return Cause(

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from keepstep.drill import causes, failures, notes, symptoms
+from keepstep.drill import causes, chance, failures, notes, symptoms
 from keepstep.drill.bench import Bench
 from keepstep.drill.compare import GENERATORS, Difference, Reference, first_real, harmless, spell
 from keepstep.drill.kills import Kill, choose_kills
@@ -125,14 +125,13 @@ class _Drill:
 
     def _not_deterministic(self, reference: Reference, other: Trace) -> Verdict:
         # What would be harmless by itself, such as a table that is only read, may be the cause.
-        differences = Reference(reference.trace).differences(other)
+        opening = Reference(reference.trace).differences(other)[0]
         real = first_real(reference.differences(other))
         assert real is not None
-        found = causes.unbroken(reference, differences, real.index)
-        unseeded = any(name.kind in GENERATORS for name in real.saved) and real.index == 0
-        unseeded |= any(cause.kind == "seed" and cause.name == "torch" for cause in found)
-        if not unseeded and (fixed := self._with_one_hash_seed(real)):
-            found = [causes.string_hashing(differences[0], fixed.unsteady)]
+        found = chance.unseeded(reference, opening)
+        if not found and (fixed := self._with_one_hash_seed(real)):
+            found = [chance.string_hashing(opening, fixed.unsteady)]
+        found = found or chance.other_causes(reference, opening, real)
         summary = (
             "Not deterministic even unbroken: with no kill, two launches of the script first "
             f"differ {spell(real.place)}. Until they agree, a resume cannot be checked."

@@ -36,6 +36,8 @@ class Name(NamedTuple):
 Prints = dict[Name, str]
 """A plain value stands as its ``repr``, and any other as ``#`` and a hash."""
 
+TEXT = "#s"
+"""Begins the hash of a string in a variable."""
 TENSOR = "#t"
 """Begins the hash of a saved value that is a tensor or an array, or has one in it."""
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from keepstep.engine.drill_log import TEXT
 from keepstep.engine.drill_prints import combined, hashed
 from keepstep.torch import rng
 from keepstep.torch.memory import bytes_of, plain_mode
@@ -50,7 +51,7 @@ def of_value(value: Any, *, whole: bool = False, depth: int = 0) -> str:
     if issubclass(kind, np.number | np.bool_):
         return str(value)
     if issubclass(kind, str | bytes):
-        return combined([value if whole else value[:_ELEMENTS]])
+        return TEXT + combined([value if whole else value[:_ELEMENTS]])[1:]
     if issubclass(kind, torch.Tensor):
         return _of_tensor(value, whole)
     if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
