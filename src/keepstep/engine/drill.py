@@ -94,11 +94,11 @@ class _Bystander(Launch):
         self._drill_recorder = recorder
         self._drill_told = 0.0
 
-    def step(self, step: int) -> bool:
+    def step(self, step: int, *more: Any, **others: Any) -> bool:
         if (now := time.monotonic()) > self._drill_told + 0.5:
             self._drill_told = now
             self._drill_recorder.tell("alive")
-        return super().step(step)
+        return super().step(step, *more, **others)
 
 
 class _Drilled(Launch):
@@ -133,8 +133,8 @@ class _Drilled(Launch):
         self._drill.first_step = self._drill.seen_step = step
         self._drill.recorder.tell("start", step=step)
 
-    def step(self, step: int) -> bool:
-        super().step(step)
+    def step(self, step: int, *more: Any, **others: Any) -> bool:
+        super().step(step, *more, **others)
         self._drill.has_stepped = True
         return True
 
