@@ -53,7 +53,11 @@ class UnstorableError(KeepstepError, TypeError):
 
 
 class UnsupportedCheckpointError(KeepstepError):
-    """A checkpoint may be sound, but a newer release wrote it."""
+    """A checkpoint may be sound, but this release cannot read it."""
+
+
+class UntrustedError(KeepstepError):
+    """A file cannot be read without running code from it."""
 
 
 class NoCheckpointError(KeepstepError, FileNotFoundError):

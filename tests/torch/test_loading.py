@@ -101,7 +101,7 @@ def test_a_mismatch_is_told_by_cause_and_changes_nothing(tmp_path):
     before, files = bits(narrow), contents(tmp_path)
     with pytest.raises(MismatchError) as caught:
         Run(tmp_path, narrow, config={"nf": 4}).__enter__()
-    assert "model: 5 entries are 2x wider in the checkpoint" in str(caught.value)
+    assert "model: 5 tensors are 2x wider in the checkpoint" in str(caught.value)
     assert "config `nf` was 8 and is now 4" in str(caught.value)
     assert len(caught.value.differences) == 10
     assert bits(narrow) == before and contents(tmp_path) == files
@@ -140,7 +140,9 @@ def tied():
         (nn.Linear(2, 2), nn.Linear(2, 2, bias=False), "only in the checkpoint .bias"),
         (nn.Linear(2, 2, bias=False), nn.Linear(2, 2), "missing from the checkpoint .bias"),
         (nn.Linear(2, 2), nn.Linear(2, 2).half(), "float32 in the checkpoint, float16 here"),
-        (nn.Linear(2, 10), nn.Linear(2, 7), r"another shape .first weight: \[10, 2\]"),
+        (nn.Linear(2, 10), nn.Linear(2, 7), r"class count.*first weight: \[10, 2\]"),
+        (nn.Linear(5, 10), nn.Linear(7, 3, bias=False), r"class count.*weight: \[10, 5\]"),
+        (torch.ones(2, 3), torch.ones(6), r"another shape .thing: \[2, 3\]"),
         (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), tied(), "tied here"),
         (torch.ones(3), torch.ones(1), "3x wider"),
         (torch.ones(3), nn.Linear(1, 1), "a Tensor in the checkpoint, a Linear here"),

@@ -3,42 +3,37 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Annotated, Any
 
 import typer
 
 from keepstep.cli import output
-from keepstep.cli.output import JsonOption, PathArgument
+from keepstep.cli.opening import AnyCheckpoint, TrustedOption, read_any
+from keepstep.cli.output import JsonOption
 from keepstep.engine.catalog import Checkpoint
-from keepstep.engine.reader import Stored
-from keepstep.engine.recovery import read_newest
 from keepstep.format.decode import leaf_names
 from keepstep.format.dtypes import byte_count
-from keepstep.format.manifest import Manifest, ObjectEntry
-from keepstep.storage.local import LocalStorage
+from keepstep.format.foreign.held import Held
+from keepstep.format.source import Source
 
 
 def show(
-    path: PathArgument,
+    path: AnyCheckpoint,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    trusted: TrustedOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Describe a checkpoint; of a run, the newest healthy one. Tensor data is not read."""
-    stored = read_newest(LocalStorage(path, "PATH"), _with_files_checked)
-    manifest = stored.manifest
-    checkpoint = Checkpoint.of(manifest, stored.where)
-    objects = {name: _describe(manifest, entry) for name, entry in manifest.objects.items()}
+    """Describe a checkpoint in any known format; of a folder, the newest healthy one."""
+    source = read_any(path, trusted, _with_files_checked)
+    manifest = source.manifest
+    objects = {name: _describe(source, name) for name in manifest.objects}
+    data, facts = _of_foreign(source) if isinstance(source, Held) else _of_own(source)
     if as_json:
         details = {"config": manifest.summary.config, "not_finite": manifest.not_finite}
-        output.say_json({**output.as_json(checkpoint), **details, "objects": objects})
+        output.say_json({**data, **details, "objects": objects})
         return
-    facts = {
-        "path": checkpoint.path,
-        "step": checkpoint.step,
-        "epochs done": checkpoint.epoch,
-        "saved": f"{output.time_text(checkpoint.created)} ({checkpoint.reason})",
-        "size": output.size_text(checkpoint.size),
-        "metrics": output.metrics_text(checkpoint),
+    facts |= {
         "config": json.dumps(c, ensure_ascii=False) if (c := manifest.summary.config) else "",
         "not finite": ", ".join(manifest.not_finite[:5]),
     }
@@ -59,20 +54,57 @@ def show(
         output.say_table([("tensor", "dtype", "shape", ""), *listed])
 
 
-def _with_files_checked(stored: Stored) -> Stored:
-    stored.check_files()
-    return stored
+def _with_files_checked(source: Source) -> Source:
+    source.check_files()
+    return source
 
 
-def _describe(manifest: Manifest, entry: ObjectEntry) -> dict[str, Any]:
+def _of_own(source: Source) -> tuple[dict[str, Any], dict[str, object]]:
+    """The facts for JSON, and for people."""
+    checkpoint = Checkpoint.of(source.manifest, source.where)
+    return {**output.as_json(checkpoint), "format": "keepstep"}, {
+        "path": checkpoint.path,
+        "step": checkpoint.step,
+        "epochs done": checkpoint.epoch,
+        "saved": f"{output.time_text(checkpoint.created)} ({checkpoint.reason})",
+        "size": output.size_text(checkpoint.size),
+        "metrics": output.metrics_text(checkpoint),
+    }
+
+
+def _of_foreign(held: Held) -> tuple[dict[str, Any], dict[str, object]]:
+    progress, size = held.progress, sum(map(os.path.getsize, held.files))
+    created = max(map(os.path.getmtime, held.files))
+    data = {"path": held.where, "format": held.layout, "files": held.files, **vars(progress)}
+    return {**data, "created": created, "size": size, "metrics": {}}, {
+        "path": held.where,
+        "format": held.layout,
+        "step": "" if progress.step is None else progress.step,
+        "epochs done": "not known" if progress.epoch is None else progress.epoch,
+        "saved": output.time_text(created),
+        "size": output.size_text(size),
+    }
+
+
+def _describe(source: Source, owner: str) -> dict[str, Any]:
+    manifest, entry = source.manifest, source.manifest.objects[owner]
     forms = {name: manifest.tensor(name) for name in leaf_names(entry.tree)}
     own = (form for name, form in forms.items() if name not in manifest.aliases)
+
+    def shown(name: str | None) -> str | None:
+        """Another program's tensor goes by its path in the file."""
+        return name.partition("/")[2] if name and isinstance(source, Held) else name
+
     return {
         "kind": entry.kind,
         "type": entry.type,
         "size": sum(byte_count(form.dtype, form.shape) for form in own),
         "tensors": {
-            name: {"dtype": form.dtype, "shape": form.shape, "tied_to": manifest.aliases.get(name)}
+            shown(name): {
+                "dtype": form.dtype,
+                "shape": form.shape,
+                "tied_to": shown(manifest.aliases.get(name)),
+            }
             for name, form in forms.items()
         },
     }

@@ -9,7 +9,8 @@ import math
 import os
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,10 @@ from keepstep._arguments import wrong
 _MAX_DEPTH = 16
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _ABSENT = object()
+_SIZE = re.compile(
+    r"(?i)\bn[gd]?f$|width|dim|hidden|chan|feat|filter|emb|d_model|class|label|vocab"
+)
+_NO_SIZE = re.compile(r"(?i)batch|epoch|worker|seed|step|interval")
 
 
 def plain_config(config: object) -> dict[str, Any] | None:
@@ -32,19 +37,61 @@ def plain_config(config: object) -> dict[str, Any] | None:
     return plain
 
 
-def config_changes(old: Mapping[str, Any] | None, new: Mapping[str, Any] | None) -> list[str]:
+def config_changes(
+    old: Mapping[str, Any] | None, new: Mapping[str, Any] | None, *, shared: bool = False
+) -> list[str]:
+    """With ``shared``, a setting that only one side has is no change."""
     if old is None or new is None:
         return []
-    return list(_changes(old, new, ""))
+    pairs = (pair for pair in _pairs(old, new) if not (shared and _ABSENT in pair))
+    return [_change(key, before, after) for key, before, after in pairs if before != after]
 
 
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> Iterator[str]:
+def scaled_settings(
+    sizes: Collection[tuple[int, int]], old: Mapping[str, Any] | None, new: Mapping[str, Any] | None
+) -> list[str]:
+    """The settings that would explain axes which have changed from one size to another.
+
+    Where only one side has a setting, it is a guess, and is made only for the name of a size.
+    """
+    ratios = {Fraction(*pair) for pair in sizes}
+    known, guesses = [], []
+    for key, before, after in _pairs(old or {}, new or {}) if len(ratios) == 1 else ():
+        (ratio,) = ratios
+        if _is_count(before) and _is_count(after):
+            if Fraction(before, after) == ratio and not _NO_SIZE.search(key):
+                known.append(_change(key, before, after))
+        elif not _SIZE.search(key) or _NO_SIZE.search(key):
+            continue
+        elif before is _ABSENT and _divides(after, [here for _, here in sizes], ratio):
+            guesses.append(f"config `{key}` is {after}: was it {after * ratio}?")
+        elif after is _ABSENT and _divides(before, [there for there, _ in sizes], 1 / ratio):
+            guesses.append(f"config `{key}` was {before}: is it {before / ratio} now?")
+    return known[:3] or guesses[:2]
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+def _divides(value: Any, sizes: list[int], ratio: Fraction) -> bool:
+    fits = _is_count(value) and (value * ratio).denominator == 1
+    return fits and not any(size % value for size in sizes)
+
+
+def _pairs(
+    old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
     for key in {**old, **new}:
         before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
         if isinstance(before, dict) and isinstance(after, dict):
-            yield from _changes(before, after, f"{prefix}{key}.")
-        elif before != after:
-            yield f"config `{prefix}{key}` was {_show(before)} and is now {_show(after)}"
+            yield from _pairs(before, after, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", before, after
+
+
+def _change(key: str, before: object, after: object) -> str:
+    return f"config `{key}` was {_show(before)} and is now {_show(after)}"
 
 
 def _show(value: object) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +53,16 @@ DTYPES: dict[str, DType] = {
 
 def byte_count(dtype: str, shape: tuple[int, ...]) -> int:
     return DTYPES[dtype].size * math.prod(shape)
+
+
+def as_numbers(dtype: str, data: Bytes) -> NDArray[Any] | None:
+    """The elements in a type that NumPy computes with; None for floats and bits of one byte."""
+    if dtype == "bfloat16":
+        widened: NDArray[Any] = data.view("<u2").astype("<u4") << 16
+        return widened.view("<f4")
+    if dtype == "complex32":
+        return data.view("<f2").astype("<f4").view("<c8")
+    return data.view(dtype) if dtype == "bool" or dtype in np.sctypeDict else None
 
 
 def is_finite(dtype: str, data: Bytes) -> bool:

@@ -89,6 +89,10 @@ class Encoder:
         """The node for a framework's value, or None if ``value`` is not one."""
         return None
 
+    def unknown(self, value: Any, path: Path) -> Node:
+        kind = type(value)
+        raise refuse(path, f"of type {kind.__module__}.{kind.__qualname__}")
+
     def leaf(
         self,
         path: Path,
@@ -125,7 +129,7 @@ class Encoder:
             # Sorted, so that equal sets give equal trees in every process.
             members = sorted(self._items(value, path), key=json.dumps)
             return {"$": kind.__name__, "value": members}
-        raise refuse(path, f"of type {kind.__module__}.{kind.__qualname__}")
+        return self.unknown(value, path)
 
     def _mapping(self, value: Mapping[Any, Any], path: Path) -> Node:
         if "$" not in value and all(type(key) is str and _is_text(key) for key in value):

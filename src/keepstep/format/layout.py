@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from keepstep.format.dtypes import DTYPES, byte_count
 from keepstep.format.limits import MAX_HEADER_BYTES
 
 SUFFIX = ".safetensors"
+IN_CHECKPOINT = {"format": "pt", "keepstep": "checkpoint"}
+"""The metadata by which a checkpoint that lost its manifest is told from a folder of weights."""
 _DATA_ALIGNMENT = 64
 
 
@@ -30,9 +33,9 @@ class Layout:
     size: int
 
 
-def lay_out(specs: tuple[Spec, ...]) -> Layout:
+def lay_out(specs: tuple[Spec, ...], metadata: Mapping[str, str] = IN_CHECKPOINT) -> Layout:
     """Place the widest types first: safetensors allows no holes, and so all stay aligned."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for key, dtype, shape in sorted(specs, key=lambda spec: -DTYPES[spec.dtype].size):
         kind = DTYPES[dtype]

@@ -6,18 +6,24 @@ import os
 from collections.abc import Mapping
 from typing import Any, overload
 
+from torch.optim import Optimizer
+
 from keepstep._arguments import wrong
-from keepstep.engine.reader import Stored
-from keepstep.engine.recovery import read_newest
+from keepstep._log import warn
 from keepstep.engine.single import write_single
 from keepstep.errors import ArgumentError
-from keepstep.format.manifest import ObjectEntry
+from keepstep.format.foreign.held import Held
+from keepstep.format.source import Source
+from keepstep.format.trees import FORMS
 from keepstep.storage.local import LocalStorage
-from keepstep.torch import optimizers
+from keepstep.torch import adoption
+from keepstep.torch.matching import Names, match, match_lone
 from keepstep.torch.memory import copy_in, plain_mode
-from keepstep.torch.restore import make_plans, restore
-from keepstep.torch.state import check_names, check_restorable, encode, kind_of
-from keepstep.torch.tensors import TorchDecoder
+from keepstep.torch.origin import Origin, check_entry_names
+from keepstep.torch.renaming import renamed
+from keepstep.torch.restore import restore
+from keepstep.torch.state import State, check_names, check_restorable, encode, kind_of
+from keepstep.torch.tensors import TorchDecoder, read_value
 
 PathLike = str | os.PathLike[str]
 
@@ -33,66 +39,91 @@ def save(path: PathLike, state: Mapping[str, Any]) -> None:
 
 
 @overload
-def load(path: PathLike, into: None = None, *, strict: bool = True) -> dict[str, Any]: ...
+def load(
+    path: PathLike, into: None = None, *, strict: bool = True, trusted: bool = False
+) -> dict[str, Any]: ...
 @overload
-def load(path: PathLike, into: object, *, strict: bool = True) -> list[str]: ...
-def load(path: PathLike, into: object = None, *, strict: bool = True) -> dict[str, Any] | list[str]:
-    """Read a checkpoint, or the newest good one of a run.
+def load(
+    path: PathLike,
+    into: object,
+    *,
+    strict: bool = True,
+    names: Mapping[str, str | None] | None = None,
+    trusted: bool = False,
+) -> list[str]: ...
+def load(
+    path: PathLike,
+    into: object = None,
+    *,
+    strict: bool = True,
+    names: Mapping[str, str | None] | None = None,
+    trusted: bool = False,
+) -> dict[str, Any] | list[str]:
+    """Read a checkpoint in any known format, or the newest good one in a folder.
 
-    Without ``into``, return its nested state, on the CPU. With one object or a mapping of names
-    to objects, load those; neither a mismatch nor damage changes any of them. ``strict=False``
-    loads what fits. Returns what was skipped, one line each.
+    Without ``into``, return its nested state, on the CPU. With it, load those objects and return
+    what was skipped, one line each; neither a mismatch nor damage changes any of them.
+
+    Args:
+        path: A keepstep checkpoint or run, or another program's file or folder.
+        into: One object, or a mapping of names to objects.
+        strict: False loads what fits.
+        names: For names in ``into``, the entry of the checkpoint to load; None leaves one out.
+        trusted: Whether a torch file may run code, as one that holds any other class must.
     """
-    storage = LocalStorage(path, "path")
+    origin = Origin(path, "path", trusted)
     if not isinstance(strict, bool):
         raise wrong("strict", "True or False", strict, of_type=True)
+    if into is not None and kind_of(into) == "value":
+        state = check_restorable(into, "into")
+        told = check_entry_names(names, state, "into")
+        return origin.read(lambda source: _load_named(source, state, told, strict))
+    if names is not None:
+        raise ArgumentError(
+            "names= needs a mapping as into. For one object, write into={entry: obj}"
+        )
     if into is None:
-        return read_newest(storage, _nested)
-    single = kind_of(into) != "value"
-    state = {} if single else check_restorable(into, "into")
-
-    def load_into(stored: Stored) -> list[str]:
-        entries = _entry_for(stored, into) if single else None
-        targets = dict.fromkeys(entries, into) if entries else state
-        skipped = restore(stored, targets, entries=entries, strict=strict, verify_first=True)
-        return list(map(str, skipped))
-
-    return read_newest(storage, load_into)
+        return origin.read(_nested)
+    return origin.read(lambda source: _load_lone(source, into, strict))
 
 
-def _nested(stored: Stored) -> dict[str, Any]:
-    objects = stored.manifest.objects
-    stored.check_files()
+def _nested(source: Source) -> dict[str, Any]:
+    if isinstance(source, Held):
+        value: dict[str, Any] = read_value(source, source.tree)
+        return value
+    objects = source.manifest.objects
+    source.check_files()
     with plain_mode():
-        decoder = TorchDecoder(stored, [entry.tree for entry in objects.values()])
+        decoder = TorchDecoder(source, [entry.tree for entry in objects.values()])
         state = {name: decoder.decode(entry.tree) for name, entry in objects.items()}
     for name, entry in objects.items():
         if entry.kind == "optimizer" and isinstance(state[name], dict):
-            state[name].pop(optimizers.FORMS, None)
+            state[name].pop(FORMS, None)
     return state
 
 
-def _entry_for(stored: Stored, live: object) -> dict[str, ObjectEntry]:
-    """The one entry that a lone object can mean."""
-    objects, kind = stored.manifest.objects, kind_of(live)
-    candidates = {name: entry for name, entry in objects.items() if entry.kind == kind}
-    if not candidates:  # Perhaps a state dict was saved: under a name, or as the whole.
-        candidates = {
-            name: entry
-            for name, entry in objects.items()
-            if entry.kind == "value" and entry.type in ("dict", "OrderedDict")
-        }
-    if not candidates:
-        whole = {name: entry.tree for name, entry in objects.items()}
-        return {type(live).__name__: ObjectEntry("value", "dict", whole)}
-    if len(candidates) > 1:
-        plans = {name: make_plans(stored, {name: live}, objects)[name] for name in candidates}
-        fits = {name: objects[name] for name, plan in plans.items() if not plan.differences}
-        candidates = fits or candidates
-    if len(candidates) > 1:
-        first = next(iter(candidates))
-        raise ArgumentError(
-            f"into could mean any of {', '.join(candidates)} in {stored.where}. "
-            f"Say which, as in into={{{first!r}: ...}}"
-        )
-    return candidates
+def _load_lone(source: Source, live: object, strict: bool) -> list[str]:
+    name, entry = match_lone(source, live)
+    skipped = restore(source, {name: live}, entries={name: entry}, strict=strict, verify_first=True)
+    return list(map(str, skipped))
+
+
+def _load_named(source: Source, state: State, names: Names, strict: bool) -> list[str]:
+    found = match(source, state, names)
+    hints = found.hints()
+    if found.absent and isinstance(source, Held):
+        hints += [f"Without {line}" for line in adoption.effects(state, found.absent)[:3]]
+        hints.append("To load the rest, give strict=False; to point at an entry, give names=")
+    skipped = restore(
+        source,
+        state,
+        entries=renamed(source, found, state).manifest.objects,
+        only=[name for name in state if name in found.entries or name in found.absent],
+        strict=strict,
+        verify_first=True,
+        hints=hints,
+    )
+    # Only a script that loads an optimizer is about to train.
+    if isinstance(source, Held) and any(isinstance(each, Optimizer) for each in state.values()):
+        warn(f"this resume is not exact: {adoption.shortfall(source, state, found, ())}")
+    return list(map(str, skipped))

@@ -15,12 +15,15 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from keepstep.engine.reader import Stored
 from keepstep.format.compare import Difference, Form, compare
-from keepstep.format.decode import members
+from keepstep.format.decode import MALFORMED, members
 from keepstep.format.encode import Node
+from keepstep.format.entries import ADAPTER
 from keepstep.format.manifest import ObjectEntry
-from keepstep.torch import optimizers, private, rng
+from keepstep.format.source import Source, digests
+from keepstep.format.trees import FORMS, form_of, tag_of, with_members
+from keepstep.torch import optimizers, private, rng, unlabelled
+from keepstep.torch.spelling import is_of_adapter, respell_inside
 from keepstep.torch.state import is_touchy, kind_of, type_of
 from keepstep.torch.tensors import identity, is_dense, read_value, short_name
 
@@ -39,7 +42,7 @@ class Plan:
 
 
 def plan(
-    stored: Stored,
+    stored: Source,
     name: str,
     entry: ObjectEntry,
     live: Any,
@@ -51,7 +54,7 @@ def plan(
     if entry.kind != "value" and (entry.kind != kind or (typed and entry.type != type_of(live))):
         return _unfit(name, f"a {entry.type} in the checkpoint, a {type_of(live)} here")
     if kind == "module":
-        return _module(stored, name, entry.tree, live)
+        return _module(stored, name, entry, live)
     if kind == "optimizer":
         return _optimizer(stored, name, entry.tree, live, parameters, may_grow)
     if kind == "tensor":
@@ -59,7 +62,11 @@ def plan(
     if kind == "generator" and entry.kind == kind:
         return Plan(entry.tree, lambda state: rng.set_state(live, state))
     if kind == "generator":
-        return _unfit(name, f"a {entry.type} in the checkpoint, a {type_of(live)} here")
+        return _generator(stored, name, entry.tree, live)
+    if entry.kind == "value" and isinstance(live, LRScheduler):
+        saved = members(entry.tree) or {}
+        if cause := unlabelled.other_scheduler(saved, live.state_dict(), type(live)):
+            return _unfit(name, cause)
     return _object(stored, name, entry.tree, live)
 
 
@@ -67,8 +74,8 @@ def _unfit(name: str, cause: str) -> Plan:
     return Plan(None, None, [Difference(name, cause)])
 
 
-def _module(stored: Stored, name: str, tree: Node, module: torch.nn.Module) -> Plan:
-    saved = members(tree)
+def _module(stored: Source, name: str, entry: ObjectEntry, module: torch.nn.Module) -> Plan:
+    saved = members(entry.tree)
     if saved is None:
         return _unfit(name, "the checkpoint holds no state dict under this name")
     live = module.state_dict()
@@ -77,10 +84,13 @@ def _module(stored: Stored, name: str, tree: Node, module: torch.nn.Module) -> P
         if private.resizes_on_load(owner):
             buffers = owner.named_buffers(prefix, recurse=False)
             here.update((key, None) for key, _ in buffers if key in here)
-    there = {key: _saved_form(stored, node) for key, node in saved.items()}
+    there = {key: form_of(stored.manifest, node) for key, node in saved.items()}
     for key in saved.keys() & live.keys():
         if here[key] is not None and there[key] is None:
             there[key] = "no tensor", here[key][1]  # type: ignore[index]
+    if entry.kind == "value":
+        for key in _rightly_absent(entry, saved, live, module):
+            del here[key]
     differences = compare(name, there, here)
     fitting = {k: v for k, v in saved.items() if k in here and here[k] in (None, there[k])}
     owned = {t.data_ptr() for t in chain(module.parameters(), module.buffers()) if is_dense(t)}
@@ -92,30 +102,48 @@ def _module(stored: Stored, name: str, tree: Node, module: torch.nn.Module) -> P
     ]
     differences += _torn_ties(stored, name, targets)
 
+    as_arrays = {
+        k for k, node in fitting.items() if tag_of(node) == "numpy.array" and is_dense(live[k])
+    }
+
     def load(state: dict[str, Any]) -> None:
         # A lazy module that never ran has nothing to restore.
         for key in [key for key, value in state.items() if is_lazy(value)]:
             del state[key]
+        state.update({k: torch.from_numpy(v) for k, v in state.items() if k in as_arrays})
         module.load_state_dict(state, strict=len(state) == len(live))
 
-    part = {**tree, "value": fitting} if "$" in tree else fitting
-    return Plan(part, load, differences, targets)
+    return Plan(with_members(entry.tree, fitting), load, differences, targets)
+
+
+def _rightly_absent(
+    entry: ObjectEntry, saved: Mapping[str, Node], live: Mapping[str, Any], module: torch.nn.Module
+) -> list[str]:
+    """What others leave out: a tied weight, a count that old torch lacked, an adapter's base."""
+    loaded = {identity(live[key]) for key in saved if is_dense(live.get(key))} - {None}
+    return [
+        key
+        for key, value in live.items()
+        if key not in saved
+        if (is_dense(value) and identity(value) in loaded)
+        or key.replace("num_batches_tracked", "running_mean") in saved
+        or (entry.type == ADAPTER and not is_of_adapter(key, module))
+    ]
 
 
 def _torn_ties(
-    stored: Stored, name: str, targets: list[tuple[str, torch.Tensor]]
+    stored: Source, name: str, targets: list[tuple[str, torch.Tensor]]
 ) -> Iterator[Difference]:
     first: dict[Any, str] = {}
     for leaf, tensor in targets:
         other = first.setdefault(identity(tensor) or leaf, leaf)
-        if other != leaf:
-            hashes = [stored.manifest.tensor(each).chunks[0].hashes for each in (leaf, other)]
-            if hashes[0] != hashes[1]:
-                yield Difference(name, "tied here, but not in the checkpoint", f"{leaf}, {other}")
+        is_apart = stored.manifest.stored_name(other) != stored.manifest.stored_name(leaf)
+        if is_apart and digests(stored, leaf) != digests(stored, other):
+            yield Difference(name, "tied here, but not in the checkpoint", f"{leaf}, {other}")
 
 
 def _optimizer(
-    stored: Stored,
+    stored: Source,
     name: str,
     tree: Node,
     optimizer: Any,
@@ -125,19 +153,34 @@ def _optimizer(
     saved = members(tree) or {}
     if "param_groups" not in saved:
         return _unfit(name, "the checkpoint holds no optimizer state under this name")
-    groups = [group["params"] for group in read_value(stored, saved["param_groups"])]
-    if optimizers.FORMS in saved:
-        forms = read_value(stored, saved[optimizers.FORMS])
+    if FORMS in saved:
+        groups = [group["params"] for group in read_value(stored, saved["param_groups"])]
+        forms = read_value(stored, saved[FORMS])
+        order, differences = optimizers.match(name, optimizer, groups, forms, parameters, may_grow)
     else:
-        forms = dict.fromkeys(chain.from_iterable(groups))
-    order, differences = optimizers.match(name, optimizer, groups, forms, parameters, may_grow)
-    if differences:
-        return Plan(None, None, differences)
-    return Plan(tree, lambda state: optimizers.load(optimizer, state, order, parameters))
+        order, differences = unlabelled.match_optimizer(stored, name, saved, optimizer, parameters)
+
+    def load(state: dict[str, Any]) -> None:
+        state = state if FORMS in saved else unlabelled.complete_groups(state, optimizer)
+        optimizers.load(optimizer, state, order, parameters)
+
+    return Plan(None, None, differences) if differences else Plan(tree, load)
 
 
-def _tensor(stored: Stored, name: str, tree: Node, live: Any) -> Plan:
-    there, here = _saved_form(stored, tree), _live_form(live)
+def _generator(stored: Source, name: str, tree: Node, live: Any) -> Plan:
+    """For a state that does not say whose it is. Setting it is the only test."""
+    before = rng.get_state(live)
+    try:
+        rng.set_state(live, read_value(stored, tree))
+    except (*MALFORMED, RuntimeError):
+        return _unfit(name, f"the checkpoint holds no state of a {type_of(live)} under this name")
+    finally:
+        rng.set_state(live, before)
+    return Plan(tree, lambda state: rng.set_state(live, state))
+
+
+def _tensor(stored: Source, name: str, tree: Node, live: Any) -> Plan:
+    there, here = form_of(stored.manifest, tree), _live_form(live)
     if there is None:
         return _unfit(name, "the checkpoint holds no tensor under this name")
     if differences := compare(name, {name: there}, {name: here}):
@@ -153,11 +196,12 @@ def _tensor(stored: Stored, name: str, tree: Node, live: Any) -> Plan:
     return Plan(tree, load, targets=[(tree["leaf"], live.detach())] if in_place else [])
 
 
-def _object(stored: Stored, name: str, tree: Node, live: Any) -> Plan:
+def _object(stored: Source, name: str, tree: Node, live: Any) -> Plan:
     """Its tensors may rightly change shape, as a replay buffer's do, so differences are tried."""
     if is_touchy(live):
         return Plan(tree, live.load_state_dict)
     current = live.state_dict()
+    tree = respell_inside(tree, current)
 
     def load(state: Any) -> None:
         live.load_state_dict(_on_devices_of(current, state))
@@ -176,9 +220,9 @@ def _object(stored: Stored, name: str, tree: Node, live: Any) -> Plan:
     return Plan(tree, load, trial=None if _looks_alike(stored, tree, current) else trial)
 
 
-def _looks_alike(stored: Stored, tree: Node, live: Any) -> bool:
+def _looks_alike(stored: Source, tree: Node, live: Any) -> bool:
     if isinstance(live, torch.Tensor):
-        return _saved_form(stored, tree) == _live_form(live)
+        return form_of(stored.manifest, tree) == _live_form(live)
     if isinstance(live, Mapping) and (saved := members(tree)) is not None:
         if saved.keys() != live.keys():
             return False
@@ -203,21 +247,7 @@ def _on_devices_of(live: Any, saved: Any) -> Any:
 
 
 def _is_tensor(node: Node) -> bool:
-    return isinstance(node, dict) and node.get("$") == "tensor"
-
-
-def _saved_form(stored: Stored, node: Node) -> Form | None:
-    tag = node.get("$") if isinstance(node, dict) else None
-    if tag in ("tensor", "numpy.array") and "leaf" in node:
-        entry = stored.manifest.tensor(node["leaf"])
-        return entry.dtype, entry.shape
-    if tag == "sparse":
-        return f"{node['layout']} {node['dtype']}", tuple(node["shape"])
-    if tag == "numpy.array":
-        return str(np.dtype(node["dtype"])), tuple(node["shape"])
-    if tag == "quantized" and (values := _saved_form(stored, node["value"]["values"])):
-        return f"q{values[0]}", values[1]
-    return None
+    return tag_of(node) == "tensor"
 
 
 def _live_form(value: Any) -> Form | None:

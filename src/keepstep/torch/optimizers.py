@@ -10,12 +10,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from keepstep.format.compare import Difference, Form, compare
+from keepstep.format.trees import FORMS
 from keepstep.torch import private
 from keepstep.torch.refill import refill
 from keepstep.torch.tensors import short_name
-
-FORMS = "parameter_forms"
-"""Added to the state dict: each parameter's dtype and shape, to compare before loading."""
 
 
 def is_standard(value: object) -> bool:
@@ -50,8 +48,8 @@ def export(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
     for group, live in zip(packed["param_groups"], optimizer.param_groups, strict=True):
         for index, parameter in zip(group["params"], live["params"], strict=True):
             renamed[index] = name = names.get(id(parameter), f"#{index}")
-            form = _form(parameter)
-            forms[name] = form and [form[0], list(form[1])]
+            found = form(parameter)
+            forms[name] = found and [found[0], list(found[1])]
     return {
         **packed,
         "state": {renamed.get(key, key): value for key, value in packed["state"].items()},
@@ -96,7 +94,7 @@ def match(
             for index, p in enumerate(live)
         ]
         there = {name: forms[name] and (forms[name][0], tuple(forms[name][1])) for name in saved}
-        found += compare(owner, there, dict(zip(names, map(_form, live), strict=True)))
+        found += compare(owner, there, dict(zip(names, map(form, live), strict=True)))
         order.append(names)
     return order, found
 
@@ -104,7 +102,7 @@ def match(
 def load(
     optimizer: Optimizer,
     saved: dict[str, Any],
-    order: list[list[str]],
+    order: list[list[Any]],
     parameters: Mapping[str, torch.Tensor],
 ) -> None:
     for names in order[len(optimizer.param_groups) :]:
@@ -146,5 +144,5 @@ def _undo_casts(loaded: Any, saved: Any) -> Any:
     return saved if isinstance(saved, str) else loaded
 
 
-def _form(parameter: torch.Tensor) -> Form | None:
+def form(parameter: torch.Tensor) -> Form | None:
     return None if is_lazy(parameter) else (short_name(parameter.dtype), tuple(parameter.shape))

@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 
-from keepstep.engine.reader import Stored
 from keepstep.errors import CorruptCheckpointError
 from keepstep.format.decode import MALFORMED
+from keepstep.format.source import Source
 from keepstep.torch.position import Position
 from keepstep.torch.rng import Generators
 from keepstep.torch.state import State, generators_in
 from keepstep.torch.tensors import read_value
 
 
-def read(stored: Stored) -> dict[str, Any]:
+def read(stored: Source) -> dict[str, Any]:
     """All but ``vars`` and ``gradients``, which are read anew each time they are put back."""
     if not stored.manifest.ranks:
         return {}
     with _as_damage(stored):
         saved = dict(read_value(stored, stored.manifest.ranks[0]))
         _expect(dict, saved.pop("vars"), saved["switches"], saved["environment"])
+        _expect(dict, saved.setdefault("rates", {}))  # Older checkpoints have none.
         _expect(dict, saved["loaders"]["observed"]["persistent"])
         _expect(list, saved["loaders"]["carried"])
         _expect(set, saved["var_names"])
@@ -35,7 +36,7 @@ def read(stored: Stored) -> dict[str, Any]:
     return saved
 
 
-def check_generators(stored: Stored, saved: Mapping[str, Any], state: State) -> None:
+def check_generators(stored: Source, saved: Mapping[str, Any], state: State) -> None:
     """Try each state that a replay will set. The generators in ``state`` are known to fit."""
     generators = Generators(generators_in(state))
     with _as_damage(stored), generators.preserved():
@@ -56,7 +57,7 @@ def _expect(kind: type, *values: object) -> None:
 
 
 @contextmanager
-def _as_damage(stored: Stored) -> Iterator[None]:
+def _as_damage(stored: Source) -> Iterator[None]:
     try:
         yield
     except (*MALFORMED, RuntimeError) as error:

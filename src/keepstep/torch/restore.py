@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
-from keepstep.engine.reader import Stored
 from keepstep.errors import KeepstepError, MismatchError
-from keepstep.format.compare import Difference, mismatch
+from keepstep.format.compare import Config, Difference, listed, mismatch
 from keepstep.format.decode import MALFORMED, leaf_names
+from keepstep.format.encode import Node
 from keepstep.format.hashing import block_digests
 from keepstep.format.manifest import ObjectEntry
+from keepstep.format.source import Source, digests
 from keepstep.torch import fitting, optimizers
 from keepstep.torch.memory import bytes_of, is_flat, plain_mode
+from keepstep.torch.spelling import Spelling
 from keepstep.torch.state import State, kind_of, peek
 from keepstep.torch.tensors import TorchDecoder
 
@@ -23,7 +25,7 @@ _LOAD_ORDER = ("module", "tensor", "object", "optimizer", "generator")
 
 
 def restore(
-    stored: Stored,
+    stored: Source,
     state: State,
     *,
     entries: Mapping[str, ObjectEntry] | None = None,
@@ -33,12 +35,14 @@ def restore(
     verify_first: bool = False,
     known: Sequence[Difference] = (),
     hints: Iterable[str] = (),
+    config: Config = None,
 ) -> list[Difference]:
     """Load ``state``, or just the objects in ``only``. Returns what was skipped.
 
     Tensors are read straight into live memory, so damage shows after some are overwritten.
     ``verify_first`` prevents that, for a second pass over the bytes. The optimizers in ``growing``
-    are given the parameter groups that the script had added to them.
+    are given the parameter groups that the script had added to them. ``config`` is the script's,
+    to explain a mismatch with.
     """
     entries = stored.manifest.objects if entries is None else entries
     stored.check_files()
@@ -49,7 +53,7 @@ def restore(
             found += refusals
             plan.load = None
     if strict and found:
-        raise mismatch(stored.where, found, hints)
+        raise mismatch(stored.where, found, hints, stored.manifest.summary.config, config)
     trees = [plan.tree for plan in plans.values() if plan.load is not None]
     if verify_first:
         stored.verify(name for tree in trees for name in leaf_names(tree))
@@ -71,17 +75,17 @@ def restore(
 
 
 def make_plans(
-    stored: Stored,
+    stored: Source,
     state: State,
     entries: Mapping[str, ObjectEntry],
     only: Collection[str] | None = None,
     growing: Collection[str] = (),
 ) -> dict[str, fitting.Plan]:
     parameters = optimizers.parameters_by_name(state)
-    plans = {}
+    entries, plans = _respelled(entries, state), {}
     for name in state if only is None else only:
         if name not in entries:
-            cause = f"not in the checkpoint, which holds {_listed(entries)}"
+            cause = f"not in the checkpoint, which holds {listed(stored.manifest.objects)}"
             plans[name] = fitting.Plan(None, None, [Difference(name, cause)])
             continue
         try:
@@ -95,31 +99,48 @@ def make_plans(
     return plans
 
 
-def changed(stored: Stored, state: State) -> list[str]:
+def changed(stored: Source, state: State) -> list[str]:
     """The objects that are no longer as ``stored`` has them, judged by content."""
-    manifest = stored.manifest
-    live = peek(state)
+    saved, live = _respelled(stored.manifest.objects, state), peek(state)
 
-    def same_bytes(name: str) -> bool:
-        leaf, entry = (
-            live.leaves.by_name[live.leaves.aliases.get(name, name)],
-            manifest.tensor(name),
-        )
+    def same_bytes(ours: str, theirs: str) -> bool:
+        leaf = live.leaves.by_name[live.leaves.aliases.get(ours, ours)]
+        entry = stored.manifest.tensor(theirs)
         return (leaf.spec.dtype, leaf.spec.shape) == (entry.dtype, entry.shape) and (
-            block_digests(bytes_of(leaf.source)) == entry.chunks[0].hashes
+            block_digests(bytes_of(leaf.source)) == digests(stored, theirs)
         )
 
-    return [
-        name
-        for name, entry in live.objects.items()
-        if name in manifest.objects
-        if json.dumps(entry.tree, sort_keys=True)
-        != json.dumps(manifest.objects[name].tree, sort_keys=True)
-        or not all(map(same_bytes, leaf_names(entry.tree)))
-    ]
+    def same(name: str) -> bool:
+        ours: list[str] = []
+        theirs: list[str] = []
+        outlines = _outline(live.objects[name].tree, ours), _outline(saved[name].tree, theirs)
+        return json.dumps(outlines[0]) == json.dumps(outlines[1]) and all(
+            map(same_bytes, ours, theirs)
+        )
+
+    return [name for name in live.objects if name in saved and not same(name)]
 
 
-def _in_place(stored: Stored, targets: list[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+def _respelled(entries: Mapping[str, ObjectEntry], state: State) -> Mapping[str, ObjectEntry]:
+    try:
+        return Spelling(entries, state).entries
+    except MALFORMED:  # Planning will say which entry it is.
+        return entries
+
+
+def _outline(node: Node, leaves: list[str]) -> Node:
+    """A tree in sorted order, without what a wrapper changes. Its leaves go to ``leaves``."""
+    if type(node) is list:
+        return [_outline(item, leaves) for item in node]
+    if type(node) is not dict:
+        return node
+    ignored = ("leaf", "metadata") if "$" in node else ()
+    if ignored and "leaf" in node:
+        leaves.append(node["leaf"])
+    return {key: _outline(node[key], leaves) for key in sorted(node) if key not in ignored}
+
+
+def _in_place(stored: Source, targets: list[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     """The targets that can be read into directly: no two reads may touch the same byte."""
     chosen: dict[str, torch.Tensor] = {}
     for leaf, tensor in targets:
@@ -133,7 +154,3 @@ def _in_place(stored: Stored, targets: list[tuple[str, torch.Tensor]]) -> dict[s
         if tensor.data_ptr() + tensor.nbytes > reached:
             reached, last = tensor.data_ptr() + tensor.nbytes, name
     return chosen
-
-
-def _listed(names: Collection[str]) -> str:
-    return (", ".join(list(names)[:8]) + (", ..." if len(names) > 8 else "")) or "nothing"

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from keepstep._log import WarnOnce, warn
-from keepstep.engine.reader import Stored
-from keepstep.format.compare import Difference
+from keepstep.format.compare import Difference, listed, mismatch
 from keepstep.format.config import config_changes
-from keepstep.torch import marks, own_part
+from keepstep.format.foreign.held import Held, Progress
+from keepstep.format.source import Source
+from keepstep.torch import adoption, marks, own_part
 from keepstep.torch.gradients import restore_gradients
+from keepstep.torch.matching import Names, match
 from keepstep.torch.position import Position
+from keepstep.torch.rates import Rates, base_rates, overridden
 from keepstep.torch.refill import refill
+from keepstep.torch.renaming import renamed
 from keepstep.torch.restore import changed, restore
 from keepstep.torch.rng import accelerator
+from keepstep.torch.spelling import Spelling
 from keepstep.torch.state import State, addresses_in, content_hash
 from keepstep.torch.switches import Switches
 from keepstep.torch.tensors import read_value
 
 _WAY_ON = "To go on with other objects in state, give a new directory and this one as init_from="
+_TELL = "To say which entry is for which object, give names="
 
 
 def environment() -> dict[str, Any]:
@@ -39,41 +45,80 @@ class Resumer:
         self, state: State, variables: dict[Any, Any], config: Mapping[str, Any] | None
     ) -> None:
         self.switches = Switches(state)
-        self.stored: Stored | None = None
+        self.stored: Source | None = None
         self.saved: dict[str, Any] = {}
         """The run's own part of the checkpoint; empty if that was made by ``save``."""
+        self.progress = Progress()
+        """How far another program's checkpoint had come."""
         self._state = state
+        self._asked = base_rates(state)
+        self._saved_as: dict[str, str] = {}
         self._vars = variables
         self._config = config
         self._groups: dict[str, int] = {}
         self._warn_once = WarnOnce()
 
-    def restore(self, stored: Stored, *, adopting: bool = False) -> None:
-        """When ``adopting`` another run's checkpoint, only the objects in both are loaded."""
-        manifest, state = stored.manifest, self._state
-        changes = config_changes(manifest.summary.config, self._config)
+    def restore(self, stored: Source) -> None:
+        """Restore the run's own checkpoint, which must hold just the objects in the state."""
+        held, state = stored.manifest.objects, self._state
+        dropped = [name for name in held if name not in state]
+        known = [Difference(name, "in the checkpoint, but not in state") for name in dropped]
+        is_akin = len(dropped) < len(held) and held.keys() != state.keys()
+        self._restore(stored, None, known, [_WAY_ON] if is_akin else [])
+
+    def adopt(self, source: Source, names: Names) -> None:
+        """Restore the objects that another run's checkpoint, or another program's, has."""
+        found = match(source, self._state, names)
+        if found.absent and not found.entries:
+            cause = f"not in the checkpoint, which holds {listed(source.manifest.objects)}"
+            raise mismatch(
+                source.where, [Difference(name, cause) for name in found.absent], [_TELL]
+            )
+        held = source if isinstance(source, Held) else None
+        self._restore(renamed(source, found, self._state), found.entries, (), found.hints(), held)
+        if held is not None:
+            self.progress = held.progress
+            generators = adoption.restore_generators(held, found)
+            self.inexact(adoption.shortfall(held, self._state, found, generators))
+        elif found.absent:
+            lines = ["", *adoption.effects(self._state, found.absent)]
+            self.inexact(
+                f"{source.where} does not hold {listed(found.absent)}" + "\n  ".join(lines)
+            )
+
+    def rates(self) -> Rates:
+        """The learning rates that the script asked for when the run began."""
+        return {**self._asked, **self.saved.get("rates", {})}
+
+    def _restore(
+        self,
+        stored: Source,
+        only: Collection[str] | None,
+        known: Sequence[Difference],
+        hints: Sequence[str],
+        held: Held | None = None,
+    ) -> None:
+        state, config = self._state, self._config
+        changes = config_changes(stored.manifest.summary.config, config, shared=held is not None)
         stored.check_files()
         saved = own_part.read(stored)
-        shared = [name for name in state if name in manifest.objects]
-        dropped = [name for name in manifest.objects if name not in state]
         at_start = saved["position"]["top"]["marked"].get("groups", {}) if saved else {}
         growing = [name for name, n in marks.group_counts(state).items() if at_start.get(name) == n]
-        if adopting and shared:
-            restore(stored, state, only=shared, growing=growing, hints=changes)
-            if fresh := [name for name in state if name not in shared]:
-                self.inexact(f"{stored.where} does not hold {', '.join(fresh)}")
-        else:
-            known = [Difference(name, "in the checkpoint, but not in state") for name in dropped]
-            hints = [_WAY_ON] if shared and (dropped or len(shared) < len(state)) else []
-            restore(stored, state, growing=growing, known=known, hints=[*changes, *hints])
+        hints = [*changes, *hints]
+        restore(stored, state, only=only, growing=growing, known=known, hints=hints, config=config)
         own_part.check_generators(stored, saved, state)
         self.stored, self.saved, self._groups = stored, saved, marks.group_counts(state)
-        if changes:
-            warn(
-                f"{'; '.join(changes)}. What the checkpoint holds, learning rates included, "
-                "is restored as it was"
-            )
+        # Without a record of the first rates, a new one looks like one that the script decays.
+        can_tell = saved.get("rates") or changes or not saved
+        lost = (
+            overridden(self._asked, base_rates(state), saved.get("rates", {})) if can_tell else []
+        )
+        if lost:
+            warn(f"{'; '.join([*changes, *lost])}. To change a rate, set it inside a step")
+        elif changes:
+            warn(f"{'; '.join(changes)}. What the checkpoint holds is restored as it was")
         if saved:
+            self._saved_as = Spelling(stored.manifest.objects, state).saved_as
             self._put_back_own_part(stored)
             for what, now in environment().items():
                 if (then := saved["environment"].get(what, now)) != now:
@@ -120,14 +165,14 @@ class Resumer:
         if names and self.stored is not None:
             restore(self.stored, self._state, only=names, growing=names)
 
-    def _put_back_own_part(self, stored: Stored) -> None:
+    def _put_back_own_part(self, stored: Source) -> None:
         self.put_back_vars()
-        self.switches.restore(self.saved["switches"])
+        self.switches.restore(self.saved["switches"], self._saved_as)
         restore_gradients(self._state, self._read(stored, "gradients"))
 
-    def _saved_vars(self, stored: Stored) -> dict[Any, Any]:
+    def _saved_vars(self, stored: Source) -> dict[Any, Any]:
         return dict(self._read(stored, "vars"))
 
-    def _read(self, stored: Stored, part: str) -> Any:
+    def _read(self, stored: Source, part: str) -> Any:
         """A new copy each time, as the script may change the one that it is given."""
         return read_value(stored, stored.manifest.ranks[0][part], to_device=True)

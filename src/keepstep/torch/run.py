@@ -17,7 +17,6 @@ from keepstep.cluster.deadline import Deadline
 from keepstep.engine.catalog import OWN_STEM
 from keepstep.engine.clock import Clock
 from keepstep.engine.entry import begin
-from keepstep.engine.recovery import read_newest
 from keepstep.engine.settings import Settings, checked_metrics
 from keepstep.engine.snapshot import Encoded
 from keepstep.errors import KeepstepError
@@ -26,12 +25,14 @@ from keepstep.policy.conditions import Policy
 from keepstep.policy.intervals import Adaptive
 from keepstep.policy.retention import Last, Rule
 from keepstep.storage.local import LocalStorage
+from keepstep.torch.adoption import start_at
 from keepstep.torch.drift import StateDrift
 from keepstep.torch.loaders.feed import Context
 from keepstep.torch.loaders.feeds import Feeds, check_loader
 from keepstep.torch.loaders.progress import Progress
 from keepstep.torch.loop import Loop
 from keepstep.torch.memory import copy_in
+from keepstep.torch.origin import Origin, check_entry_names
 from keepstep.torch.replay import Replay
 from keepstep.torch.resume import Resumer, environment
 from keepstep.torch.rng import AllGenerators
@@ -56,7 +57,9 @@ class Run:
         keep: A rule or a list of rules. A checkpoint stays if any rule wants it.
         config: Hyperparameters, stored and compared on resume.
         resume: ``"auto"``, ``"must"``, ``"never"``, or a step to roll back to.
-        init_from: A checkpoint or another run to go on from, while ``directory`` has none.
+        init_from: A checkpoint in any known format to go on from, while ``directory`` has none.
+        names: For names in ``state``, the entry of ``init_from`` to load; None leaves one out.
+        trusted: Whether ``init_from`` may run code, as a torch file with any other class must.
         mirror: Reserved for a second storage tier. It must be None.
         deadline: A duration or a time to have saved and stopped by. ``"auto"`` takes the end
             of the SLURM job, if there is one.
@@ -75,13 +78,16 @@ class Run:
         config: object = None,
         resume: Literal["auto", "must", "never"] | int = "auto",
         init_from: str | os.PathLike[str] | None = None,
+        names: Mapping[str, str | None] | None = None,
+        trusted: bool = False,
         mirror: str | os.PathLike[str] | None = None,
         deadline: Deadline = "auto",
         max_failed_saves: int = 5,
     ) -> None:
         self._storage = LocalStorage(directory)
         self._given, self._state = state, check_restorable(state, "state")
-        self._init_from = None if init_from is None else LocalStorage(init_from, "init_from")
+        self._init_from = None if init_from is None else Origin(init_from, "init_from", trusted)
+        self._names = check_entry_names(names, self._state, "state")
         if mirror is not None:
             raise wrong("mirror", "None, as this release has no second storage tier", mirror)
         self._settings = Settings.checked(
@@ -195,7 +201,7 @@ class Run:
             )
             closing.push(self._close_launch)
             if self._launch.resumed is None and self._init_from is not None:
-                read_newest(self._init_from, lambda stored: resumer.restore(stored, adopting=True))
+                self._init_from.read(lambda source: resumer.adopt(source, self._names))
             self._start_loop()
             closing.enter_context(self._feeds.watching(self._loop))
             self._watch = OptimizerWatch(self._state, lambda: self._loop.step_in_hand)
@@ -226,6 +232,7 @@ class Run:
         # After a break, a launch that was killed must end as it would have; a new one goes on.
         relaunched = launch.resumed is None or launch.past.exited_at == launch.resumed.step
         position = resumer.position(after_break=relaunched)
+        position = position or start_at(resumer.progress, self._state, rng)
         self._var_names.update(resumer.saved.get("var_names", ()))
         context = Context(rng.others, resumer.inexact, self._progress)
         self._feeds = Feeds(context, resumer.saved.get("loaders"))
@@ -295,6 +302,7 @@ class Run:
             "gradients": self._watch.gradients.export(self._loop.step),
             "var_names": self._var_names,
             "environment": environment(),
+            "rates": self._resumer.rates(),
         }
         encoded = encode(self._state)
         self._drift.check(encoded)

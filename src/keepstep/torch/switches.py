@@ -22,18 +22,20 @@ class Switches:
                     ("requires_grad", module.named_parameters(name)),
                 ):
                     self._switches += [
-                        (f"{path}.{attribute}", owner, attribute, getattr(owner, attribute))
+                        (path, owner, attribute, getattr(owner, attribute))
                         for path, owner in owners
                     ]
 
     def export(self) -> dict[str, bool]:
         return {
-            key: not initial
-            for key, owner, attribute, initial in self._switches
+            f"{path}.{attribute}": not initial
+            for path, owner, attribute, initial in self._switches
             if getattr(owner, attribute) != initial
         }
 
-    def restore(self, saved: Mapping[str, bool]) -> None:
-        for key, owner, attribute, initial in self._switches:
-            if getattr(owner, attribute) != (wanted := saved.get(key, initial)):
+    def restore(self, saved: Mapping[str, bool], saved_as: Mapping[str, str] | None = None) -> None:
+        """``saved_as`` has the former names of what has since gained or lost a wrapper."""
+        for path, owner, attribute, initial in self._switches:
+            wanted = saved.get(f"{(saved_as or {}).get(path, path)}.{attribute}", initial)
+            if getattr(owner, attribute) != wanted:
                 setattr(owner, attribute, wanted)

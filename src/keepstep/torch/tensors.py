@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from keepstep.engine.reader import Stored
 from keepstep.format.decode import Decoder, leaf_names
 from keepstep.format.dtypes import DTYPES, Bytes
 from keepstep.format.encode import Encoder, Node, refuse
 from keepstep.format.leaves import Path
+from keepstep.format.source import Source
 from keepstep.torch import private
 from keepstep.torch.memory import bytes_in, plain_mode
 
@@ -134,7 +134,7 @@ class TorchDecoder(Decoder):
 
     def __init__(
         self,
-        stored: Stored,
+        stored: Source,
         trees: Iterable[Node],
         in_place: Mapping[str, torch.Tensor] | None = None,
         *,
@@ -203,7 +203,7 @@ class TorchDecoder(Decoder):
         return tensor.detach().requires_grad_() if node.get("requires_grad") else tensor
 
 
-def read_value(stored: Stored, tree: Node, *, to_device: bool = False) -> Any:
+def read_value(stored: Source, tree: Node, *, to_device: bool = False) -> Any:
     with plain_mode():
         return TorchDecoder(stored, [tree], to_device=to_device).decode(tree)
 

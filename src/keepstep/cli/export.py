@@ -1,0 +1,142 @@
+"""``keepstep export``."""
+
+from __future__ import annotations
+
+import enum
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import typer
+
+from keepstep._log import warn
+from keepstep.cli import output
+from keepstep.cli.opening import AnyCheckpoint, TrustedOption, need_torch, read_any
+from keepstep.cli.output import JsonOption
+from keepstep.errors import ArgumentError, storage_errors
+from keepstep.format import exports
+from keepstep.format.foreign.held import Held
+from keepstep.format.manifest import MANIFEST
+from keepstep.format.source import Source
+from keepstep.storage.local import LocalStorage
+
+Writer = Callable[[BinaryIO], None]
+
+_TORCH_SUFFIXES = (".pth", ".pt", ".tar", ".bin")
+
+
+class Format(str, enum.Enum):
+    PTH = "pth"
+    SAFETENSORS = "safetensors"
+    DFGAN_2020 = "dfgan-2020"
+    DFGAN_2022 = "dfgan-2022"
+
+
+def export(
+    path: AnyCheckpoint,
+    target: Annotated[str, typer.Argument(help="The file to write; for DF-GAN, its folder.")],
+    layout: Annotated[
+        Format | None, typer.Option("--format", help="By default, as the target's suffix says.")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option("--only", help="An object to export, or NEW=OLD to rename one. Repeatable."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
+    trusted: TrustedOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a checkpoint as files that need no keepstep: .pth, safetensors, or DF-GAN's."""
+    LocalStorage(target, "TARGET")  # It refuses what is no local path.
+    place = Path(target).expanduser().absolute()
+    layout = layout or _format_of(place)
+    if layout is not Format.SAFETENSORS:
+        need_torch("writing a .pth file")
+
+    def write(source: Source) -> tuple[Source, list[Path]]:
+        writers = _writers(source, exports.choose(source, only or ()), layout, place)
+        for file in writers:
+            _check_target(file, source, force)
+        with storage_errors(f"could not write {place}"):
+            _publish(writers, force)
+        return source, list(writers)
+
+    source, files = read_any(path, trusted, write)
+    if source.manifest.summary.mid_epoch and layout is not Format.SAFETENSORS:
+        warn(f"{source.where} is from inside an epoch, and the export counts only whole ones")
+    sizes = {str(file): file.stat().st_size for file in files}
+    if as_json:
+        written = [{"path": file, "size": size} for file, size in sizes.items()]
+        output.say_json({"source": source.where, "format": layout.value, "files": written})
+    for file, size in () if as_json else sizes.items():
+        output.say(f"wrote {file} ({output.size_text(size)}) from {source.where}")
+
+
+def _format_of(place: Path) -> Format:
+    if place.suffix.lower() in _TORCH_SUFFIXES:
+        return Format.PTH
+    if place.suffix.lower() == ".safetensors":
+        return Format.SAFETENSORS
+    raise ArgumentError(
+        f"the name {place.name!r} does not say what to write: end it in .pth or .safetensors, "
+        f"or give --format, one of {', '.join(each.value for each in Format)}"
+    )
+
+
+def _writers(
+    source: Source, chosen: exports.Chosen, layout: Format, place: Path
+) -> dict[Path, Writer]:
+    if layout is Format.SAFETENSORS:
+        return {place: partial(exports.write_safetensors, source, exports.weights(source, chosen))}
+    from keepstep.torch.portable import write_pth
+
+    if layout is Format.PTH:
+        return {place: partial(write_pth, source, exports.nested(source, chosen))}
+    lay_out = exports.dfgan_2020 if layout is Format.DFGAN_2020 else exports.dfgan_2022
+    trees = lay_out(source, chosen)
+    is_file = place.suffix.lower() in _TORCH_SUFFIXES and not place.is_dir()
+    if is_file and len(trees) > 1:
+        raise ArgumentError(
+            f"{layout.value} is {len(trees)} files: give a folder, not {place.name}"
+        )
+    return {
+        place if is_file else place / name: partial(write_pth, source, tree)
+        for name, tree in trees.items()
+    }
+
+
+def _check_target(file: Path, source: Source, force: bool) -> None:
+    if file.is_dir():
+        raise ArgumentError(f"{file} is a folder: give the name of the file to write")
+    if not os.path.lexists(file):
+        return
+    read = source.files if isinstance(source, Held) else ()
+    is_read = file.exists() and any(map(file.samefile, read))
+    if is_read or (file.suffix == ".safetensors" and (file.parent / MANIFEST).exists()):
+        raise ArgumentError(f"{file} is part of a checkpoint, and is never replaced")
+    if not force:
+        raise ArgumentError(f"{file} exists. Give another name, or --force to replace it")
+
+
+def _publish(writers: Mapping[Path, Writer], force: bool) -> None:
+    """All files are whole and synced before the first is given its name."""
+    drafts = {file: file.with_name(f".keepstep-{uuid.uuid4().hex}.tmp") for file in writers}
+    folder = LocalStorage(next(iter(writers)).parent)
+    folder.make_folder("")
+    try:
+        for file, write in writers.items():
+            with drafts[file].open("xb") as draft:
+                write(draft)
+                draft.flush()
+                os.fsync(draft.fileno())
+        if not force and (taken := [file for file in writers if os.path.lexists(file)]):
+            raise ArgumentError(f"{taken[0]} was made during the export, and is left as it is")
+        for file in writers:
+            drafts[file].replace(file)
+        folder.sync_folder("")
+    finally:
+        for path in drafts.values():
+            path.unlink(missing_ok=True)

@@ -1,0 +1,42 @@
+"""How the commands open a checkpoint of any format. torch is imported only for its own files."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from keepstep.engine.recovery import read_newest
+from keepstep.errors import KeepstepError
+from keepstep.format.foreign.opening import open_foreign
+from keepstep.format.source import Source
+from keepstep.storage.local import LocalStorage
+
+T = TypeVar("T")
+
+AnyCheckpoint = Annotated[
+    str, typer.Argument(help="A checkpoint in any known format, or a folder of them.")
+]
+TrustedOption = Annotated[
+    bool, typer.Option("--trusted", help="Let a torch file run code, as some classes need to.")
+]
+
+
+def read_any(path: str, trusted: bool, use: Callable[[Source], T]) -> T:
+    def read_torch(file: str, kind: str) -> Any:
+        need_torch(f"{file} is a torch file, and reading it")
+        from keepstep.torch.pickles import unpickle
+
+        return unpickle(file, kind, trusted=trusted)
+
+    storage = LocalStorage(path, "PATH")
+    held = open_foreign(os.path.abspath(os.path.expanduser(path)), read_torch)
+    return read_newest(storage, use) if held is None else use(held)
+
+
+def need_torch(doing: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise KeepstepError(f'{doing} needs PyTorch: run pip install "keepstep[torch]"')

@@ -1,0 +1,1 @@
+"""Other programs' checkpoints, presented as keepstep's own are."""

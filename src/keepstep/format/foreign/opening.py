@@ -1,0 +1,145 @@
+"""Opening a path that is not keepstep's own."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from keepstep._log import warn
+from keepstep.errors import CorruptCheckpointError, NoCheckpointError, storage_errors
+from keepstep.format.compare import listed
+from keepstep.format.foreign import recognise as formats
+from keepstep.format.foreign.facts import describe
+from keepstep.format.foreign.folders import FileSet, is_own, one_file, sets_in
+from keepstep.format.foreign.held import Held
+from keepstep.format.foreign.mindspore_files import read_mindspore
+from keepstep.format.foreign.names import SHARD
+from keepstep.format.foreign.safetensors_files import read_safetensors
+
+Unpickle = Callable[[str, str], Any]
+"""Reads a file of torch's, given its path and its format."""
+
+
+def open_foreign(path: str, unpickle: Unpickle) -> Held | None:
+    """A file, or the newest complete set in a folder. None if ``path`` is not for this module."""
+    with storage_errors(f"could not read {path}"):
+        if os.path.isfile(path):
+            return _open(one_file(path), unpickle)
+        if not os.path.isdir(path) or is_own(path) or not (found := sets_in(path)):
+            return None
+        return _newest(path, found, unpickle)
+
+
+def _newest(folder: str, found: list[FileSet], unpickle: Unpickle) -> Held:
+    errors: list[Exception] = []
+    latest: Held | None = None
+    chosen: Held | None = None
+    for each in found:
+        try:
+            if each.lacks or not each.files:
+                lacking = listed(each.lacks) if each.lacks else "checkpoint"
+                raise CorruptCheckpointError(f"{each.where} is incomplete: it has no {lacking}")
+            if not each.name.is_latest:
+                chosen = _open(each, unpickle)
+                break
+            latest = latest or _open(each, unpickle)
+        except (CorruptCheckpointError, NoCheckpointError) as error:
+            errors.append(error)
+    # A file called `last` has no number to go by, so it must show that it is further on.
+    if latest is not None and (chosen is None or _reach(latest) > _reach(chosen)):
+        chosen = latest
+    if chosen is None and len(errors) == 1:
+        raise errors[0]
+    if chosen is None:
+        problems = "".join(f"\n  {error}" for error in errors[:10])
+        raise CorruptCheckpointError(f"{folder} has no usable checkpoint:{problems}")
+    for problem in errors:
+        warn(f"{problem}; using {chosen.where}")
+    return chosen
+
+
+def _reach(held: Held) -> tuple[int, int]:
+    return held.manifest.summary.epoch, held.manifest.summary.step
+
+
+def _open(found: FileSet, unpickle: Unpickle) -> Held:
+    reader = _Reader(unpickle, gathers_shards=found.where not in found.files.values())
+    contents = {series: reader.read(path) for series, path in found.files.items()}
+    config = contents.pop("config") if found.files.get("config", "").endswith(".json") else None
+    series, content = next(iter(contents.items())) if len(contents) == 1 else ("model", contents)
+    held = Held(found.where, content, reader.files, reader.formats[0])
+    describe(held, replace(found.name, series=series), config)
+    return held
+
+
+class _Reader:
+    def __init__(self, unpickle: Unpickle, gathers_shards: bool) -> None:
+        self.files: list[str] = []
+        self.formats: list[str] = []
+        self._unpickle = unpickle
+        self._gathers_shards = gathers_shards
+
+    def read(self, path: str) -> Any:
+        if self._gathers_shards and path.endswith(".json") and not path.endswith(".index.json"):
+            self.files.append(path)
+            return _json(path)
+        if self._gathers_shards and (shard := SHARD.fullmatch(path)):
+            stem, number, count, suffix = shard.groups()
+            numbers = (str(n + 1).zfill(len(number)) for n in range(int(count)))
+            return self._shards({f"{stem}-{n}-of-{count}{suffix}": [] for n in numbers})
+        return self._file(path, may_be_index=True)
+
+    def _file(self, path: str, may_be_index: bool = False) -> Any:
+        kind = formats.recognise(path)
+        self.files.append(path)
+        if kind == formats.INDEX:
+            return self._shards(_index(path)) if may_be_index else None
+        self.formats.append(kind)
+        if kind == formats.SAFETENSORS:
+            return read_safetensors(path)
+        return read_mindspore(path) if kind == formats.MINDSPORE else self._unpickle(path, kind)
+
+    def _shards(self, shards: Mapping[str, list[str]]) -> dict[str, Any]:
+        """``shards`` has the keys that each should hold, where an index lists them."""
+        merged = {}
+        for path, keys in shards.items():
+            if not os.path.isfile(path):
+                raise CorruptCheckpointError(f"{path} is missing, one of {len(shards)} shards")
+            if not isinstance(part := self._file(path), Mapping):
+                raise CorruptCheckpointError(f"{path} should be a shard, and holds no state dict")
+            if absent := [key for key in keys if key not in part]:
+                raise CorruptCheckpointError(
+                    f"{path} lacks {listed(absent, 3)}, which its index lists: "
+                    "they are from different saves"
+                )
+            merged.update({key: value for key, value in part.items() if key not in merged})
+            merged.update({key: part[key] for key in keys})
+        return merged
+
+
+def _index(path: str) -> dict[str, list[str]]:
+    places = _json(path).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise CorruptCheckpointError(f"{path} has no weight_map that lists the shards")
+    shards: dict[str, list[str]] = {}
+    for key, name in places.items():
+        if not isinstance(name, str) or os.path.dirname(os.path.normpath(name)):
+            raise CorruptCheckpointError(f"{path} names {name!r}, which is no file beside it")
+        shards.setdefault(os.path.join(os.path.dirname(path), name), []).append(key)
+    return shards
+
+
+def _json(path: str) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        data = file.read()
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        problem = f"cut or not valid JSON ({error})" if data.strip() else "empty"
+        raise CorruptCheckpointError(f"{path} is {problem}") from None
+    if not isinstance(document, dict):
+        raise CorruptCheckpointError(f"{path} should hold a JSON object")
+    return document
