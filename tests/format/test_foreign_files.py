@@ -275,3 +275,19 @@ def test_a_checkpoint_that_lost_its_manifest_is_not_read_unchecked(tmp_path):
     with pytest.raises(CorruptCheckpointError, match=r"manifest\.json is missing"):
         load(tmp_path)
     assert bits(load(tmp_path / "model.safetensors")) == bits(model)
+
+
+@both_formats
+def test_a_file_from_a_gpu_loads_on_the_cpu(tmp_path, monkeypatch, options):
+    monkeypatch.setattr("torch.serialization.location_tag", lambda storage: "cuda:7")
+    file = saved(tmp_path / "a", content := {"x": torch.randn(2)}, **options)
+    assert b"cuda:7" in file.read_bytes()
+    assert load(file)["x"].is_cpu and bits(load(file)) == bits(content)
+
+
+def test_torchs_first_format_needs_trust(tmp_path):
+    with tarfile.open(tmp_path / "a", "w") as opened:
+        for name in ("sys_info", "pickle", "tensors", "storages"):
+            opened.addfile(tarfile.TarInfo(name))
+    with pytest.raises(KeepstepError, match=r"first format, a tar archive.*trusted=True"):
+        load(tmp_path / "a")

@@ -160,7 +160,7 @@ def test_tensors_generators_and_custom_objects_go_by_name(tmp_path):
     load(file := saved(tmp_path / "a.pt", content), target)
     assert bits(only(target, "z", "ema")) == bits({"z": z, "ema": ema})
     assert target["g"].initial_seed() == 5
-    with pytest.raises(MismatchError, match="g: the checkpoint holds no state of a random.Random"):
+    with pytest.raises(MismatchError, match=r"g: .* holds no state of a random\.Random"):
         load(file, {"g": random.Random()})
 
 
@@ -294,12 +294,12 @@ def test_what_others_rightly_leave_out(tmp_path):
 
 
 def test_own_checkpoints_guess_no_names_and_go_on_exactly_under_new_ones(tmp_path):
-    def launch(folder, names, stop=None, **options):
+    def launch(folder, aliases, stop=None, **options):
         seed_all()
         state = {**gan(), "noise": torch.Generator().manual_seed(1)}
         state["slow"] = lr_scheduler.ExponentialLR(state["opt_g"], 0.5)
-        state["opt_d"].param_groups[0]["params"].sort(key=lambda p: p.numel() * bool(names))
-        given = {names.get(name, name): value for name, value in state.items()}
+        state["opt_d"].param_groups[0]["params"].sort(key=lambda p: p.numel() * bool(aliases))
+        given = {aliases.get(name, name): value for name, value in state.items()}
         with Run(tmp_path / folder, given, every=Every(steps=1), **options) as run:
             for _ in run.epochs(2):
                 for _ in run.batches(range(3)):
@@ -318,3 +318,31 @@ def test_own_checkpoints_guess_no_names_and_go_on_exactly_under_new_ones(tmp_pat
     save(tmp_path / "one", {"G": nn.Linear(1, 1)})
     with pytest.raises(MismatchError, match="netG: not in the checkpoint, which holds G"):
         load(tmp_path / "one", {"netG": nn.Linear(1, 1)})
+
+
+def test_a_file_that_is_one_custom_objects_state(tmp_path):
+    source = stepped(trainee())["scaler"]
+    file = saved(tmp_path / "amp.pt", source.state_dict())
+    load(file, lone := trainee()["scaler"])
+    load(file, {"x": (named := trainee()["scaler"]), "off": torch.amp.GradScaler(enabled=False)})
+    assert bits(lone) == bits(named) == bits(source)
+
+
+def test_logs_of_losses_are_not_taken_for_weights(tmp_path, warned):
+    scores = {"loss": torch.tensor(1.0)}
+    state, content = only(gan(), "G", "D"), {"scores": scores, "log": [scores] * 100}
+    file = saved(tmp_path / "a.pt", {"G": state["G"].state_dict(), **content})
+    with Run(tmp_path / "run", state, init_from=file):
+        assert "D: the weights stay" in warned()[0] and "no object" not in warned()[0]
+
+
+def test_an_optimizer_with_its_own_loading_is_compared_too(tmp_path):
+    class Wrapped(torch.optim.Adam):
+        def state_dict(self):
+            return super().state_dict()
+
+    file = save_2022(tmp_path, source := train(gan(4)), 1)
+    load(file, {"opt_g": (same := Wrapped(gan(4)["G"].parameters()))})
+    assert bits(same) == bits(source["opt_g"])
+    with pytest.raises(MismatchError, match=r"opt_g: \d+ tensors are 2x wider"):
+        load(file, {"opt_g": Wrapped(gan(2)["G"].parameters())})

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -150,7 +149,8 @@ data = ms.dataset.NumpySlicesDataset((np.ones((8, 3), "f"), np.ones((8, 2), "f")
 config = train.CheckpointConfig(3, append_info=["epoch_num", "step_num"], crc_check=True)
 model = train.Model(net, nn.MSELoss(), nn.Adam(net.linear.trainable_params()))
 model.train(2, data, callbacks=[train.ModelCheckpoint("net", "run", config)])
-json.dump({k: v.asnumpy().tolist() for k, v in net.parameters_dict().items()}, open("net.json", "w"))
+with open("net.json", "w") as file:
+    json.dump({k: v.asnumpy().tolist() for k, v in net.parameters_dict().items()}, file)
 
 train.serialization.SLICE_SIZE = 1  # In kB: a larger tensor is split over records.
 tensors = {"long": ms.Tensor(np.arange(900, dtype="f")), "half": ms.Tensor([1, 2], ms.bfloat16)}
@@ -176,7 +176,7 @@ def test_mindspore(mindspore, tmp_path, warned):
     assert "optimizer: in the checkpoint, but no object" in warned()[0]
     assert progress(mindspore / "run/net-2_2.ckpt") == (1, 6, True)
     odd = {"long": torch.arange(900.0), "half": torch.tensor([1, 2]).bfloat16()}
-    odd |= {"note": "hé", "flag": torch.tensor(np.True_)}
+    odd |= {"note": "hé", "flag": torch.tensor(True)}
     assert (mindspore / "odd.ckpt").read_bytes().count(b"long") == 4
     assert bits(load(mindspore / "odd.ckpt")) == bits(odd)
 

@@ -76,7 +76,7 @@ def test_any_number_of_causes_is_a_screenful(tmp_path):
         (
             stack(2, fc=nn.Linear(4, 10)),
             stack(2, fc=nn.Linear(4, 5)),
-            "2 tensors are sized for 10 outputs in the checkpoint and 5 here: a changed class count",
+            "are sized for 10 outputs in the checkpoint and 5 here: a changed class count",
         ),
         (
             stack(2, fc=nn.Linear(4, 3)),

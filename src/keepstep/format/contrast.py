@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,11 @@ def _measure(a: Source, b: Source, pair: Pair, first: ObjectEntry, second: Objec
         for source, flat in ((a, ours), (b, theirs))
     ]
     pair.structure = compare(pair.a, forms[0], forms[1], _SIDES)
+    if role_of(first) != roles.WEIGHTS:  # Nothing else has layers.
+        pair.structure = [
+            replace(each, cause=each.cause.partition(",")[0], layer="") if each.layer else each
+            for each in pair.structure
+        ]
     for key in {**ours, **theirs}:
         x, y = forms[0].get(key), forms[1].get(key)
         if x is None and y is None:

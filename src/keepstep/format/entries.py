@@ -24,6 +24,8 @@ LIGHTNING_MODULE, ADAPTER, CELL = "LightningModule", "PEFT adapter", "MindSpore 
 """Types of weights that are not one torch module's own state dict."""
 
 _KINDS = {"module": WEIGHTS, "optimizer": OPTIMIZER, "tensor": TENSOR, "generator": OTHER}
+_MAX_LISTED = 64
+"""A longer list is a log of training, and not one of networks or optimizers."""
 _NO_TENSORS = re.compile(r"_extra_state$|_packed_params")
 _FILLER = (
     "state|dict|network|net|model|weights?|params|optimi[sz]er|optim|opt|(?:lr)?sched(?:uler?)?"
@@ -97,7 +99,9 @@ def _role(tree: Node) -> str:
 def _holds_objects(tree: Node) -> bool:
     if _role(tree) in (WEIGHTS, OPTIMIZER, SCHEDULER):
         return True
-    return any(map(_holds_objects, (children(tree) or {}).values()))
+    inside = children(tree) or {}
+    is_history = len(inside) > _MAX_LISTED and all(type(key) is int for key in inside)
+    return not is_history and any(map(_holds_objects, inside.values()))
 
 
 def _walk(tree: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Node]]:

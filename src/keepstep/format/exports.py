@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import BinaryIO
 
 from keepstep.errors import ArgumentError
@@ -18,7 +18,7 @@ from keepstep.format.layout import Spec, lay_out
 from keepstep.format.manifest import ObjectEntry
 from keepstep.format.source import Source, read_bytes
 from keepstep.format.trees import by_position, form_of, rekey, tag_of, with_members
-from keepstep.format.wrappers import unwrapped
+from keepstep.format.wrappers import WRAPPERS
 
 Chosen = dict[str, ObjectEntry]
 
@@ -138,13 +138,17 @@ def _as_torch(entry: ObjectEntry) -> Node:
     if role_of(entry) != roles.WEIGHTS or (inside := members(entry.tree)) is None:
         return by_position(entry.tree)
     # A `module` further in may be the model's own, and here no live model can tell.
-    outer = "(module|_orig_mod)" if entry.kind == "value" or entry.type in _WRAPPER_TYPES else "$^"
-    first, bare = next(iter(unwrapped(inside).items()), ("", ""))
-    is_wrapped = first.partition(".")[0] != bare.partition(".")[0]
-    wrappers = re.compile((rf"^({outer}(\.|$))+|" if is_wrapped else "") + r"\b_orig_mod(\.|$)")
-    tree = rekey(entry.tree, lambda key: wrappers.sub("", key))
+    outer = 0
+    if inside and (entry.kind == "value" or entry.type in _WRAPPER_TYPES):
+        levels = map(set, zip(*(key.split(".")[:-1] for key in inside), strict=False))
+        outer = len(list(takewhile(lambda names: len(names) == 1 and names < {*WRAPPERS}, levels)))
+
+    def bare(key: str) -> str:
+        return ".".join(part for part in key.split(".")[outer:] if part != "_orig_mod")
+
+    tree = rekey(entry.tree, bare)
     if "$" in tree and members(tree.get("metadata")):
-        tree["metadata"] = rekey(tree["metadata"], lambda key: wrappers.sub("", key).rstrip("."))
+        tree["metadata"] = rekey(tree["metadata"], bare)
     return tree
 
 

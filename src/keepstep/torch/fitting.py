@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from keepstep.format.compare import Difference, Form, compare
 from keepstep.format.decode import MALFORMED, members
 from keepstep.format.encode import Node
-from keepstep.format.entries import ADAPTER
+from keepstep.format.entries import ADAPTER, OPTIMIZER, role_of
 from keepstep.format.manifest import ObjectEntry
 from keepstep.format.source import Source, digests
 from keepstep.format.trees import FORMS, form_of, tag_of, with_members
@@ -63,11 +64,14 @@ def plan(
         return Plan(entry.tree, lambda state: rng.set_state(live, state))
     if kind == "generator":
         return _generator(stored, name, entry.tree, live)
+    # The loading code of these two takes anything, so a trial would tell nothing.
+    saved, differences = members(entry.tree) or {}, []
     if entry.kind == "value" and isinstance(live, LRScheduler):
-        saved = members(entry.tree) or {}
-        if cause := unlabelled.other_scheduler(saved, live.state_dict(), type(live)):
-            return _unfit(name, cause)
-    return _object(stored, name, entry.tree, live)
+        cause = unlabelled.other_scheduler(saved, live.state_dict(), type(live))
+        differences = [Difference(name, cause)] if cause else []
+    elif entry.kind == "value" and isinstance(live, Optimizer) and role_of(entry) == OPTIMIZER:
+        _, differences = unlabelled.match_optimizer(stored, name, saved, live, parameters)
+    return Plan(None, None, differences) if differences else _object(stored, name, entry.tree, live)
 
 
 def _unfit(name: str, cause: str) -> Plan:

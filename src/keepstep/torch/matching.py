@@ -5,26 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from torch.optim.lr_scheduler import LRScheduler
-
 from keepstep.errors import ArgumentError
 from keepstep.format import entries as roles
 from keepstep.format.compare import listed
-from keepstep.format.decode import members
-from keepstep.format.entries import gist, look_up, networks_in, role_of
+from keepstep.format.entries import as_entry, gist, look_up, networks_in, role_of
 from keepstep.format.foreign.held import Held, root_of
 from keepstep.format.manifest import ObjectEntry
 from keepstep.format.source import Source
-from keepstep.format.wrappers import unwrapped
-from keepstep.torch.restore import make_plans
-from keepstep.torch.state import State, is_touchy, kind_of
+from keepstep.torch.likeness import Judge
+from keepstep.torch.state import State
 
 Names = Mapping[str, str | None]
 """For names in a state, the entry to load; None to leave the object as it is."""
 
-_ROLES = {"module": roles.WEIGHTS, "optimizer": roles.OPTIMIZER, "tensor": roles.TENSOR}
+_WHOLE = "the whole checkpoint"
 _SURE = (roles.WEIGHTS, roles.OPTIMIZER, roles.SCHEDULER)
 """The last object and the last entry of one of these roles are surely meant for each other."""
+_AKIN = 0.5
+"""The share of keys from which a module is taken for a changed version of an entry."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ def match(source: Source, state: State, names: Names) -> Match:
         matcher.take_as_told(name, label)
     if isinstance(source, Held):
         matcher.take_by_name()
-        matcher.take_by_structure(lone=False)
+        matcher.take_by_structure()
     else:
         for name in [name for name in matcher.open if name in source.manifest.objects]:
             matcher.take(name, name)
@@ -58,36 +56,39 @@ def match(source: Source, state: State, names: Names) -> Match:
 def match_lone(source: Source, live: object) -> tuple[str, ObjectEntry]:
     """The one entry that an object with no name can mean."""
     name = type(live).__name__
-    matcher = _Matcher(source, {name: live})
-    matcher.take_by_structure(lone=True)
+    matcher = _Matcher(source, {name: live}, lone=True)
+    matcher.take_by_structure()
     found = matcher.result()
     if name in found.entries:
         return found.origins[name], found.entries[name]
-    return name, ObjectEntry("value", "dict", matcher.root)
+    return name, ObjectEntry("value", "dict", root_of(source))
 
 
 class _Matcher:
-    def __init__(self, source: Source, state: State) -> None:
-        self._source, self._state = source, state
-        self._objects = objects = source.manifest.objects
-        self.root = root_of(source)
+    def __init__(self, source: Source, state: State, lone: bool = False) -> None:
         self.open = list(state)
-        self._known = dict(objects)
+        self._source, self._lone = source, lone
+        self._objects, self._root = source.manifest.objects, root_of(source)
+        self._known = dict(self._objects)
+        self._judges = {name: Judge(source, self._known, live) for name, live in state.items()}
         self._origins: dict[str, str] = {}
-        self._verdicts: dict[tuple[str, str], bool] = {}
-        self._parts = [
-            label
-            for owner, entry in objects.items()
-            if entry.type == roles.LIGHTNING_MODULE
-            for network in networks_in(entry.tree)
-            if self._find(label := f"{owner}.{network}")
+        self._systems = [x for x, e in self._objects.items() if e.type == roles.LIGHTNING_MODULE]
+        self._networks = [
+            f"{owner}.{network}"
+            for owner in self._systems
+            for network in networks_in(self._objects[owner].tree)
+            if self._find(f"{owner}.{network}")
         ]
+        self._labels = [*self._objects, *self._networks]
+        # A file may be the state of one custom object, and then its entries are only its parts.
+        if isinstance(source, Held) and (whole := as_entry(self._root)).type == roles.OTHER:
+            self._known[_WHOLE] = whole
+            self._labels.append(_WHOLE)
 
     def result(self) -> Match:
-        origins = {name: self._origins[name] for name in self._state if name in self._origins}
-        return Match(
-            {name: self._known[label] for name, label in origins.items()}, origins, self.open
-        )
+        origins = {name: self._origins[name] for name in self._judges if name in self._origins}
+        entries = {name: self._known[label] for name, label in origins.items()}
+        return Match(entries, origins, self.open)
 
     def take(self, name: str, label: str) -> None:
         self.open.remove(name)
@@ -101,54 +102,58 @@ class _Matcher:
         else:
             raise ArgumentError(
                 f"names[{name!r}] is {label!r}, but {self._source.where} has no such entry. "
-                f"It holds {listed([*self._objects, *self._parts], 20)}"
+                f"It holds {listed([*self._objects, *self._networks], 20)}"
             )
 
     def take_by_name(self) -> None:
         for name in list(self.open):
-            weights = [label for label, e in self._objects.items() if role_of(e) == roles.WEIGHTS]
-            named = [name] if self._find(name) and self._suits(name, name) else []
-            parts = [f"{owner}.{name}" for owner in weights if self._find(f"{owner}.{name}")]
-            parts = [label for label in parts if self._suits(name, label)]
-            fitting = [label for label in (*named, *parts) if self._fits(name, label)]
-            if name in fitting or (name in self._objects and named and not fitting):
-                self.take(name, name)
-            elif fitting:
-                self.take(name, self._only(name, fitting))
-            elif named and kind_of(self._state[name]) != "module":
-                self.take(name, name)
-            elif parts and not named and all(self._likeness(name, label) >= 0.5 for label in parts):
-                self.take(name, self._only(name, parts))
-        self._settle(lambda name, label: self._is_namesake(name, label) and self._fits(name, label))
-        self._settle(lambda name, label: bool(gist(name)) and self._is_namesake(name, label))
+            if len(labels := self._called(name)) > 1:
+                raise self._ambiguous(name, labels)
+            if labels:
+                self.take(name, labels[0])
+        self._settle(lambda name, x: self._is_namesake(name, x) and self._judges[name].fits(x))
+        # A name such as `model` says too little to outrank another entry that fits.
+        self._settle(lambda name, x: self._is_namesake(name, x) and bool(gist(name)))
 
-    def take_by_structure(self, lone: bool) -> None:
-        self._settle(lambda name, label: self._is_telling(name, lone) and self._fits(name, label))
+    def take_by_structure(self) -> None:
+        if not self._lone:
+            self.open = [name for name in self.open if not self._judges[name].is_empty]
+        self._settle(self._fits)
         for name in self.open:
-            if self._is_telling(name, lone):
-                fitting = [label for label in self._free(name) if self._fits(name, label)]
-                if fitting:
-                    raise self._ambiguous(name, fitting, lone)
-        # What is left fits nothing. It is paired with its nearest entry, to be told why.
+            if fitting := [label for label in self._free(name) if self._fits(name, label)]:
+                raise self._ambiguous(name, fitting)
+        # What is left fits nothing. It is paired with its likeliest entry, to be told why.
         self._settle(self._is_namesake)
-        self._settle(self._is_nearest)
+        nearest = {name: self._nearest(name) for name in self.open}
+        self._settle(lambda name, label: label in nearest[name])
         for name in list(self.open):
-            free, live = self._free(name), self._state[name]
-            can_tell = not lone and kind_of(live) in ("module", "object") and not is_touchy(live)
-            if can_tell and not live.state_dict():
-                self.open.remove(name)  # It has nothing to restore.
-                continue
-            near = [label for label in free if self._is_nearest(name, label)]
-            whole = [label for label in free if label not in self._parts]
-            if lone and len(near or whole) > 1:
-                raise self._ambiguous(name, near or whole, lone)
-            rivals = [other for other in self.open if self._role(other) == self._role(name)]
-            if len(whole) == 1 == len(rivals) and (lone or self._role(name) in _SURE):
-                self.take(name, whole[0])
+            role, whole = (
+                self._judges[name].role,
+                [x for x in self._free(name) if x in self._objects],
+            )
+            if self._lone:
+                if len(labels := self._nearest(name) or whole) > 1:
+                    raise self._ambiguous(name, labels)
+            else:
+                is_last = (
+                    role in _SURE and [self._judges[x].role for x in self.open].count(role) == 1
+                )
+                labels = [x for x in whole if is_last and self._known[x].type != roles.OTHER]
+            if len(labels) == 1:
+                self.take(name, labels[0])
 
-    @property
-    def _is_foreign(self) -> bool:
-        return isinstance(self._source, Held)
+    def _called(self, name: str) -> list[str]:
+        """The entry of that very name, or the parts of that name within state dicts."""
+        judge = self._judges[name]
+        weights = (label for label, e in self._objects.items() if role_of(e) == roles.WEIGHTS)
+        labels = [name, *(f"{owner}.{name}" for owner in weights)]
+        labels = [label for label in labels if self._find(label) and judge.suits(label)]
+        likely = list(filter(judge.fits, labels)) or [
+            label
+            for label in labels
+            if label in self._objects or judge.kind != "module" or judge.likeness(label) >= _AKIN
+        ]
+        return [name] if name in likely else likely
 
     def _settle(self, is_pair: Callable[[str, str], bool]) -> None:
         """Pair each object and entry that have only one another."""
@@ -160,80 +165,38 @@ class _Matcher:
 
     def _free(self, name: str) -> list[str]:
         taken = set(self._origins.values())
-        parts = (
-            [] if any(self._known[x].type == roles.LIGHTNING_MODULE for x in taken) else self._parts
-        )
-        free = [x for x in (*self._objects, *parts) if x not in taken and self._suits(name, x)]
-        if any(label in taken for label in self._parts):
-            free = [label for label in free if self._known[label].type != roles.LIGHTNING_MODULE]
+        if not taken.isdisjoint(self._systems):
+            taken.update(self._networks)
+        elif not taken.isdisjoint(self._networks):
+            taken.update(self._systems)
+        free = [x for x in self._labels if x not in taken and self._judges[name].suits(x)]
         # A checkpoint that knows what its objects were is believed.
         return [label for label in free if self._known[label].kind != "value"] or free
 
     def _find(self, label: str) -> bool:
-        if label not in self._known and (entry := look_up(self._objects, self.root, label)):
+        if label not in self._known and (entry := look_up(self._objects, self._root, label)):
             self._known[label] = entry
         return label in self._known
 
-    def _role(self, name: str) -> str | None:
-        live = self._state[name]
-        return roles.SCHEDULER if isinstance(live, LRScheduler) else _ROLES.get(kind_of(live))
-
-    def _suits(self, name: str, label: str) -> bool:
-        entry, kind = self._known[label], kind_of(self._state[name])
-        if entry.kind != "value":
-            return entry.kind == kind
-        if role := self._role(name):
-            return role_of(entry) == role
-        return kind == "generator" or members(entry.tree) is not None
+    def _fits(self, name: str, label: str) -> bool:
+        judge = self._judges[name]
+        return (self._lone or judge.has_a_structure) and judge.fits(label)
 
     def _is_namesake(self, name: str, label: str) -> bool:
-        short = label.rpartition(".")[2] if label in self._parts else label
-        has_role = self._role(name) is not None
-        return self._is_foreign and gist(name) == gist(short) and (has_role or bool(gist(name)))
+        short = label.rpartition(".")[2] if label in self._networks else label
+        says_enough = bool(gist(name)) or self._judges[name].role is not None
+        return not self._lone and says_enough and gist(name) == gist(short)
 
-    def _is_telling(self, name: str, lone: bool) -> bool:
-        """Whether to fit says much. Any number fits a scalar, and any state a loader."""
-        live = self._state[name]
-        if kind_of(live) == "tensor":
-            return lone or live.ndim > 0
-        return lone or not (kind_of(live) == "generator" or is_touchy(live))
+    def _nearest(self, name: str) -> list[str]:
+        judge = self._judges[name]
+        shares = {label: judge.likeness(label) for label in self._free(name)}
+        # A custom object may load anything that it is given, so it is given no near miss.
+        best = max([_AKIN if judge.role else 1, *shares.values()])
+        return [label for label, share in shares.items() if share == best]
 
-    def _fits(self, name: str, label: str) -> bool:
-        if (name, label) not in self._verdicts:
-            entry, fits = self._known[label], False
-            if self._role(name) != roles.WEIGHTS or self._likeness(name, label) > 0:
-                plan = make_plans(self._source, {name: self._state[name]}, {name: entry})[name]
-                is_doubtful = plan.trial is not None and self._role(name) is None
-                fits = not plan.differences and not (is_doubtful and entry.kind == "value")
-            self._verdicts[name, label] = fits
-        return self._verdicts[name, label]
-
-    def _is_nearest(self, name: str, label: str) -> bool:
-        best = max(self._likeness(name, other) for other in self._free(name))
-        return best >= 0.5 and self._likeness(name, label) == best
-
-    def _likeness(self, name: str, label: str) -> float:
-        """The share of keys that are the same, whatever their shapes."""
-        live, entry = self._state[name], self._known[label]
-        if entry.type in (roles.ADAPTER, roles.CELL):  # Their keys are not spelled as torch's.
-            return 0.5
-        if kind_of(live) not in ("module", "object") or is_touchy(live):
-            return 0
-        current = live.state_dict()
-        if not isinstance(current, Mapping):
-            return 0
-        ours = set(unwrapped(list(map(str, current))).values())
-        theirs = set(unwrapped(members(entry.tree) or ()).values())
-        return len(ours & theirs) / max(1, len(ours), len(theirs))
-
-    def _only(self, name: str, labels: list[str]) -> str:
-        if len(labels) > 1:
-            raise self._ambiguous(name, labels, lone=False)
-        return labels[0]
-
-    def _ambiguous(self, name: str, labels: list[str], lone: bool) -> ArgumentError:
+    def _ambiguous(self, name: str, labels: list[str]) -> ArgumentError:
         where, first = self._source.where, labels[0]
-        if lone:
+        if self._lone:
             return ArgumentError(
                 f"into could mean any of {listed(labels, 20)} in {where}. "
                 f"Say which, as in into={{{first!r}: ...}}"

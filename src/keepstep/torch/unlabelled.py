@@ -90,7 +90,8 @@ def _other_kind(
     groups: list[dict[str, Any]], states: Collection[Mapping[str, Node]], optimizer: Optimizer
 ) -> str | None:
     kind = type(optimizer)
-    theirs, ours = _numeric(groups[0]) - _FROM_SCHEDULERS, _numeric(optimizer.defaults)
+    theirs = _numeric(groups[0]) - _FROM_SCHEDULERS
+    ours = _numeric(getattr(optimizer, "defaults", {}))
     lacking, extra = ours - groups[0].keys(), theirs - optimizer.param_groups[0].keys()
     if lacking and extra:
         return _not_of(kind, sorted(lacking), sorted(extra))
@@ -142,11 +143,8 @@ def _parameter_form(
 
 
 def _numeric(options: Mapping[str, Any]) -> set[str]:
-    kinds = (int, float, tuple, list)
-    return {key for key, value in options.items() if type(value) in kinds} - {
-        "params",
-        "param_names",
-    }
+    numeric = {key for key, value in options.items() if type(value) in (int, float, tuple, list)}
+    return numeric - {"params", "param_names"}
 
 
 def _is_torchs(kind: type) -> bool:

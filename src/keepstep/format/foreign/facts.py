@@ -62,7 +62,11 @@ def describe(held: Held, name: Name, config_file: dict[str, Any] | None) -> None
         config,
         *(key for key in (*_EPOCHS, *_STEPS) if _first_number(held, values, [key]) is not None),
     ]
-    objects = {label: entry for label, entry in objects.items() if label not in told}
+    objects = {
+        label: entry._replace(type=OTHER) if _are_scores(held, entry) else entry
+        for label, entry in objects.items()
+        if label not in told
+    }
     held.describe(
         objects, progress, _config(held, values[config]) if config else plain_config(config_file)
     )
@@ -70,6 +74,13 @@ def describe(held: Held, name: Name, config_file: dict[str, Any] | None) -> None
 
 def _weights(objects: dict[str, ObjectEntry]) -> list[str]:
     return [name for name, entry in objects.items() if entry.type == entries.WEIGHTS]
+
+
+def _are_scores(held: Held, entry: ObjectEntry) -> bool:
+    """Whether what looks like weights is only a dict of losses."""
+    forms = (form_of(held.manifest, node) for node in (members(entry.tree) or {}).values())
+    is_plain = entry.type == entries.WEIGHTS and "metadata" not in entry.tree
+    return is_plain and all(form and not form[1] for form in forms)
 
 
 def _first_number(held: Held, values: dict[str, Node], keys: Iterable[str]) -> float | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from keepstep.errors import KeepstepError
 from keepstep.format.foreign.names import SHARD, SUFFIXES, Name, parse_name
@@ -50,7 +51,7 @@ class FileSet:
     files: dict[str, str]
     """For each series, the path of its file."""
     name: Name
-    lacks: list[str] = field(default_factory=list)
+    lacks: tuple[str, ...] = ()
     """The series that an older set has, and this one has not."""
 
 
@@ -59,8 +60,9 @@ def is_own(folder: str) -> bool:
     names = os.listdir(folder)
     if any(map(_OWN_FOLDER.fullmatch, names)):
         return True
-    if os.path.isfile(manifest := os.path.join(folder, MANIFEST)):
-        with open(manifest, "rb") as file:
+    documents = (os.path.join(folder, name) for name in (MANIFEST, "pending.json"))
+    for document in filter(os.path.isfile, documents):
+        with suppress(FileNotFoundError), open(document, "rb") as file:
             if is_sealed(file.read(64)):
                 return True
     paths = (os.path.join(folder, name) for name in names if name.endswith(SUFFIX))
@@ -78,10 +80,9 @@ def sets_in(folder: str) -> list[FileSet]:
     """Newest first. One that is called the latest comes before those with a number."""
     names = sorted(name for name in os.listdir(folder) if not _NEVER.search(name))
     numbered = [
-        found
+        _whole_folder(path)
         for name in filter(_NUMBERED_FOLDER.fullmatch, names)
         if os.path.isdir(path := os.path.join(folder, name)) and not is_own(path)
-        for found in [_whole_folder(path)]
     ]
     if not numbered and not _pretrained(folder):
         groups: dict[tuple[bool, tuple[int, ...]], list[FileSet]] = defaultdict(list)
@@ -90,11 +91,18 @@ def sets_in(folder: str) -> list[FileSet]:
                 groups[single.name.is_latest, single.name.order].append(single)
         numbered = [_joined(folder, group) for group in groups.values()]
     numbered.sort(key=lambda each: (each.name.is_latest, each.name.order), reverse=True)
-    for at, newer in enumerate(numbered):
-        for older in numbered[at + 1 :]:
-            if older.files.keys() > newer.files.keys() and not newer.lacks:
-                newer.lacks.extend(sorted(older.files.keys() - newer.files.keys()))
-    return numbered or [each for each in [_whole_folder(folder)] if each.files]
+    found = [_beside(each, numbered[at + 1 :], numbered) for at, each in enumerate(numbered)]
+    return found or [each for each in [_whole_folder(folder)] if each.files]
+
+
+def _beside(found: FileSet, older: list[FileSet], everything: list[FileSet]) -> FileSet:
+    """A set, with what the others tell about it."""
+    series = found.files.keys()
+    fuller = next((each.files for each in older if each.files.keys() > series), found.files)
+    name = found.name
+    if name.doubtful is not None and sum(each.files.keys() == series for each in everything) > 1:
+        name = replace(name, number=name.doubtful)
+    return replace(found, name=name, lacks=tuple(sorted(fuller.keys() - series)))
 
 
 def _joined(folder: str, group: list[FileSet]) -> FileSet:

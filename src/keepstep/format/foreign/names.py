@@ -32,6 +32,8 @@ class Name:
     step_in_epoch: int | None = None
     number: int | None = None
     """A number that has no label, and yet seems to count."""
+    doubtful: int | None = None
+    """One that counts only if other files in its series have other numbers."""
     is_latest: bool = False
 
 
@@ -60,7 +62,9 @@ def parse_name(name: str) -> Name:
     order = (*(int(each[0]) for each in apart[:-1]), number, version)
     if len(apart) > 1:
         series = _tidy(_NUMBER.sub("", stem))
-    return Name(series, order, number=number if counts_on and number < 10**6 else None)
+    if number >= 10**6 or not (counts_on or len(apart) == 1):
+        return Name(series, order)
+    return Name(series, order, number=number) if counts_on else Name(series, order, doubtful=number)
 
 
 def _tidy(series: str) -> str:

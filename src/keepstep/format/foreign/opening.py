@@ -28,6 +28,9 @@ def open_foreign(path: str, unpickle: Unpickle) -> Held | None:
     with storage_errors(f"could not read {path}"):
         if os.path.isfile(path):
             return _open(one_file(path), unpickle)
+        if not os.path.exists(path):
+            what = "it is a link to nothing" if os.path.islink(path) else "it does not exist"
+            raise formats.no_checkpoint(path, what)
         if not os.path.isdir(path) or is_own(path) or not (found := sets_in(path)):
             return None
         return _newest(path, found, unpickle)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import tarfile
@@ -23,6 +24,7 @@ _RECORD = re.compile(
     rb"\n[\x80-\xff]{0,9}[\x01-\x7f]\n[\x80-\xff]?[\x01-\x7f][^\0-\x1f]+[\x12\x1a]"
 )
 _PAGE = re.compile(r"<(!doctype html|html|head|body|\?xml|!--|meta|script|title)", re.IGNORECASE)
+_BAD_RECORD = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError)
 _OTHERS = {
     (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!"): (
         "it is compressed, so unpack it first"
@@ -72,7 +74,9 @@ def check_zip(path: str) -> bool:
                 with archive.open(record) as data:
                     while data.read(1 << 20):
                         pass
-            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+            except (*_BAD_RECORD, OSError) as error:
+                if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                    raise  # The disk failed, which says nothing of the file.
                 raise CorruptCheckpointError(
                     f"{path} is damaged: its record {record.filename} fails the zip's CRC or "
                     f"cannot be read ({error}). Copy it again, or take an older one"
@@ -96,9 +100,9 @@ def no_checkpoint(path: str, what: str) -> NoCheckpointError:
 
 
 def _zip(path: str) -> str:
-    if not zipfile.is_zipfile(path):  # The list of records comes last.
-        raise cut(path)
     try:
+        if not zipfile.is_zipfile(path):  # The list of records comes last.
+            raise cut(path)
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
