@@ -45,6 +45,7 @@ def taken(folder):
         ("epoch_10.pt", {"epoch": 9}, 10, None),
         ("epoch_10.pt", {"epoch": torch.tensor(3)}, 3, None),
         ("best.pt", {"meta": {"epoch": 4, "iter": 9}}, 4, 9),
+        ("best.pt", {"epoch": "2.5", "step": "7"}, 2, 7),
         ("best.pt", {"epoch": -1, "args": {"epoch": 600}}, None, None),
     ],
 )
@@ -62,6 +63,8 @@ def test_progress_comes_from_the_file_or_its_name(tmp_path, name, inside, epoch,
         ("epoch=9-loss=0.9.ckpt epoch=10-loss=0.1.ckpt", "epoch=10-loss=0.1.ckpt"),
         ("epoch=1-step=8.ckpt epoch=1-step=8-v1.ckpt", "epoch=1-step=8-v1.ckpt"),
         ("snap_2 snap_11 snap_12.pth.tmp ._snap_13.pth", "snap_11"),
+        ("net_1.pt best_1.pt net_2.pt", "net_2.pt"),
+        ("net_1.pt ema_1.pt net_2.pt net_3.pt net_4.pt", "net_4.pt"),
         ("netG.pth netD.pth", "netD.pth netG.pth"),
         ("best.pth last.pth", "last.pth"),
         ("epoch_2/G.pt epoch_2/D.pt epoch_10/G.pt epoch_10/D.pt", "epoch_10/D.pt epoch_10/G.pt"),
@@ -70,6 +73,7 @@ def test_progress_comes_from_the_file_or_its_name(tmp_path, name, inside, epoch,
 def test_the_newest_goes_by_number_and_not_by_time_or_alphabet(tmp_path, warned, names, newest):
     fill(tmp_path, " ".join(reversed(names.split())))
     (tmp_path / "samples_5000.png").write_bytes(b"\x89PNG")
+    (tmp_path / "tokens_7000.bin").write_bytes(b"\x07\x01\xff")
     (tmp_path / "log_9000.txt").write_text("loss")
     assert taken(tmp_path) == newest.split() and warned() == []
 

@@ -46,6 +46,7 @@ WRAPS = {
     "parallel": nn.DataParallel,
     "both": lambda net: Wrapper(Wrapper(net), "_orig_mod"),
     "inside": inside,
+    "compiled": lambda net: torch.compile(net, backend="eager"),
 }
 
 
@@ -60,14 +61,6 @@ def test_in_both_directions_and_at_any_depth(tmp_path, then, now, own):
     source, target = WRAPS[then](Net()), WRAPS[now](Net())
     save(tmp_path, {"m": source}) if own else saved(tmp_path / "m.pth", source.state_dict())
     assert load(tmp_path, target) == [] and values(target) == values(source)
-
-
-def test_what_torch_compile_really_makes(tmp_path):
-    source, target = torch.compile(Net(), backend="eager"), Net()
-    load(saved(tmp_path / "a.pth", source.state_dict()), target)
-    assert values(target) == values(source)
-    load(saved(tmp_path / "b.pth", (target := Net()).state_dict()), source)
-    assert values(target) == values(source)
 
 
 @pytest.mark.parametrize("name", ["submodule", "module_", "modules_0"])
@@ -118,3 +111,10 @@ def test_another_wrapper_alone_is_no_change_to_save(tmp_path):
         with Run(tmp_path, state):
             pass
     assert [checkpoint.path.name for checkpoint in checkpoints(tmp_path)] == ["step-000000000"]
+
+
+def test_a_compiled_model_takes_the_mode_that_a_plain_one_was_left_in(tmp_path):
+    with Run(tmp_path, {"m": (net := Net())}):
+        net.eval().module.train()
+    with Run(tmp_path, {"m": WRAPS["compiled"](other := Net())}):
+        assert [m.training for m in other.modules()] == [m.training for m in net.modules()]

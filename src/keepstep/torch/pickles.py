@@ -31,11 +31,10 @@ from keepstep.format.leaves import Leaves
 from keepstep.format.leaves import Path as Keys
 from keepstep.torch.memory import bytes_of, plain_mode
 from keepstep.torch.state import is_stateful
-from keepstep.torch.tensors import TorchEncoder
+from keepstep.torch.tensors import PICKLED_TYPES, TorchEncoder
 
 _MAP_FROM = 256 << 20
 """A smaller file is read whole: a mapped one ends the process if it is overwritten meanwhile."""
-_TORCH_TYPES = (torch.Tensor, torch.Size, torch.device, torch.dtype, torch.qscheme, torch.layout)
 _ALLOWED: dict[str, Any] = {
     "argparse.Namespace": Namespace,
     "types.SimpleNamespace": SimpleNamespace,
@@ -160,7 +159,7 @@ def _untrusted(path: str, what: str) -> UntrustedError:
 
 def _plain(value: Any) -> Any:
     kind = type(value)
-    if isinstance(value, _TORCH_TYPES):
+    if isinstance(value, PICKLED_TYPES):
         return _Loaded(value)
     if isinstance(value, numpy_pickles.StandIn):
         built = value.build()

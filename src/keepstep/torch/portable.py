@@ -16,10 +16,9 @@ from keepstep._log import warn
 from keepstep.format.dtypes import DTYPES
 from keepstep.format.encode import Node
 from keepstep.format.source import Source
-from keepstep.torch.tensors import read_value
+from keepstep.torch.tensors import PICKLED_TYPES, read_value
 
 _AS_THEY_ARE = (type(None), bool, int, float, complex, str, bytearray)
-_TORCH_TYPES = (torch.Tensor, torch.Size, torch.device, torch.dtype, torch.qscheme, torch.layout)
 
 
 def write_pth(source: Source, tree: Node, file: BinaryIO) -> None:
@@ -32,7 +31,7 @@ def write_pth(source: Source, tree: Node, file: BinaryIO) -> None:
 
 def _portable(value: Any, path: str) -> Any:
     kind = type(value)
-    if kind in _AS_THEY_ARE or isinstance(value, _TORCH_TYPES):
+    if kind in _AS_THEY_ARE or isinstance(value, PICKLED_TYPES):
         return value
     if kind is bytes:
         return value or bytearray()  # The empty one is pickled as a call, which is refused.

@@ -33,6 +33,8 @@ _COMPRESSED = {
 }
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
 _CONSTANTS = (torch.dtype, torch.qscheme, torch.layout, torch.memory_format)
+PICKLED_TYPES = (torch.Tensor, torch.Size, torch.device, torch.dtype, torch.qscheme, torch.layout)
+"""torch's own types that its safe reader accepts."""
 
 
 def short_name(constant: object) -> str:

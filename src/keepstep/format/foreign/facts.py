@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from keepstep._arguments import is_bare_number
 from keepstep.errors import CorruptCheckpointError
 from keepstep.format import entries
 from keepstep.format.config import plain_config
@@ -89,8 +90,8 @@ def _first_number(held: Held, values: dict[str, Node], keys: Iterable[str]) -> f
         if children(node) is None and (form is None or math.prod(form[1]) == 1):
             value = plain_value(held, node)
             value = value.item() if isinstance(value, np.ndarray | np.generic) else value
-            if isinstance(value, str) and value.strip().isdecimal():
-                value = int(value)
+            if isinstance(value, str) and is_bare_number(value):
+                value = float(value)
             if type(value) in (int, float) and 0 <= value < 2**53:
                 return float(value)
     return None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from keepstep.errors import KeepstepError
+from keepstep.errors import CorruptCheckpointError, NoCheckpointError
 from keepstep.format.foreign.names import SHARD, SUFFIXES, Name, parse_name
 from keepstep.format.foreign.recognise import recognise
 from keepstep.format.foreign.safetensors_files import is_part_of_a_checkpoint
@@ -52,7 +52,7 @@ class FileSet:
     """For each series, the path of its file."""
     name: Name
     lacks: tuple[str, ...] = ()
-    """The series that an older set has, and this one has not."""
+    """The series that older sets usually have, and this one has not."""
 
 
 def is_own(folder: str) -> bool:
@@ -98,11 +98,14 @@ def sets_in(folder: str) -> list[FileSet]:
 def _beside(found: FileSet, older: list[FileSet], everything: list[FileSet]) -> FileSet:
     """A set, with what the others tell about it."""
     series = found.files.keys()
-    fuller = next((each.files for each in older if each.files.keys() > series), found.files)
+    akin = [each.files for each in older if each.files.keys() >= series]
+    # What is saved only now and then, as a best model is, does not make a set whole.
+    counts = Counter(other for files in akin for other in files if "best" not in other.lower())
+    lacks = sorted(x for x, count in counts.items() if x not in series and 2 * count >= len(akin))
     name = found.name
     if name.doubtful is not None and sum(each.files.keys() == series for each in everything) > 1:
         name = replace(name, number=name.doubtful)
-    return replace(found, name=name, lacks=tuple(sorted(fuller.keys() - series)))
+    return replace(found, name=name, lacks=tuple(lacks))
 
 
 def _joined(folder: str, group: list[FileSet]) -> FileSet:
@@ -139,15 +142,20 @@ def _pretrained(folder: str) -> dict[str, str]:
 
 
 def _checkpoint_files(folder: str) -> list[str]:
-    """A file with a checkpoint's suffix counts whatever it holds, so that damage is reported."""
     names = sorted(name for name in os.listdir(folder) if not _NEVER.search(name))
     paths = filter(os.path.isfile, (os.path.join(folder, name) for name in names))
-    return [path for path in paths if SUFFIXES.search(path) or _is_checkpoint(path)]
+    return list(filter(_is_checkpoint, paths))
 
 
 def _is_checkpoint(path: str) -> bool:
+    """A file that is named as one counts whatever it holds, so that its damage is reported."""
+    found = SUFFIXES.search(path)
+    if found and found[0].lower() not in (".bin", ".tar"):  # Data sets have these, too.
+        return True
     try:
         recognise(path)
-    except (KeepstepError, OSError):
+    except NoCheckpointError:
         return False
+    except (CorruptCheckpointError, OSError):
+        return found is not None
     return True

@@ -138,7 +138,7 @@ def _text(path: str, head: bytes) -> str:
         )
     if is_sealed(head):
         raise no_checkpoint(path, "it is only a part of one, so give its folder")
-    if text.startswith("{") and ('"weight_map"' in text or path.endswith(".index.json")):
+    if (text.startswith("{") and '"weight_map"' in text) or path.endswith(".index.json"):
         return INDEX
     if "\ufffd" not in text[:-1] and "".join(text.split()).isprintable():
         raise no_checkpoint(path, f"it is text, which begins {text[:60]!r}")
