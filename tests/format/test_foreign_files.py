@@ -274,7 +274,8 @@ def test_a_checkpoint_that_lost_its_manifest_is_not_read_unchecked(tmp_path):
     (tmp_path / "manifest.json").unlink()
     with pytest.raises(CorruptCheckpointError, match=r"manifest\.json is missing"):
         load(tmp_path)
-    assert bits(load(file := tmp_path / "model.safetensors")) == bits(model)
+    file = tmp_path / "model.safetensors"
+    assert bits(load(file)) == bits(model)
     mark = b',"keepstep":"checkpoint"'
     header, data = (whole := file.read_bytes())[: -4 * 6], whole[-4 * 6 :]
     assert mark in header  # Earlier releases wrote none.

@@ -65,6 +65,7 @@ def test_progress_comes_from_the_file_or_its_name(tmp_path, name, inside, epoch,
         ("snap_2 snap_11 snap_12.pth.tmp ._snap_13.pth", "snap_11"),
         ("net_1.pt best_1.pt net_2.pt", "net_2.pt"),
         ("net_1.pt ema_1.pt net_2.pt net_3.pt net_4.pt", "net_4.pt"),
+        ("net_E_1.pt net_1.pt", "net_1.pt net_E_1.pt"),
         ("netG.pth netD.pth", "netD.pth netG.pth"),
         ("best.pth last.pth", "last.pth"),
         ("epoch_2/G.pt epoch_2/D.pt epoch_10/G.pt epoch_10/D.pt", "epoch_10/D.pt epoch_10/G.pt"),
@@ -105,5 +106,5 @@ def test_incomplete_and_damaged_sets_are_passed_over_loudly(tmp_path, warned):
 def test_a_file_that_needs_trust_is_not_passed_over(tmp_path):
     fill(tmp_path, "epoch_1.pt")
     fill(tmp_path, "epoch_2.pt", extra=slice(1))
-    with pytest.raises(KeepstepError, match=r"epoch_2.pt holds a .*slice"):
+    with pytest.raises(KeepstepError, match=r"epoch_2.pt holds .*slice"):
         load(tmp_path)

@@ -135,9 +135,10 @@ def test_the_usual_keys_and_any_suffix(tmp_path, file, keys):
 
 def test_options_called_opt_are_not_the_optimizer(tmp_path, warned):
     source, target = stepped(trainee()), only(trainee(), "model", "opt")
-    content = {"opt": Namespace(lr=0.5, seed=1), "optimizer": source["opt"].state_dict()}
+    same = {"on": torch.device("cuda:1"), "off": torch.device("cpu"), "as": torch.half}
+    content = {"opt": Namespace(lr=0.5, seed=1, **same), "optimizer": source["opt"].state_dict()}
     file = saved(tmp_path / "a.pt", {**source["model"].state_dict(), **content, "epoch": 2})
-    with Run(tmp_path / "run", target, init_from=file, config={"lr": 0.1, "new": 1}):
+    with Run(tmp_path / "run", target, init_from=file, config={"lr": 0.1, "new": 1, **same}):
         assert bits(target) == bits(only(source, "model", "opt"))
     assert warned()[0].count("config") == 1 and "`lr` was 0.5 and is now 0.1" in warned()[0]
 

@@ -91,6 +91,8 @@ def test_any_number_of_causes_is_a_screenful(tmp_path):
         (stack(11), stack(9), "in layers that were removed (blocks.9, blocks.10)"),
         (stack(2), stack(2, norm=nn.LayerNorm(4)), "in layers that were added (norm)"),
         (stack(2, 4), stack(2, 6), "4 tensors are 1.5x narrower in the checkpoint"),
+        (stack(1, 100), stack(1, 128), "2 tensors are 1.28x narrower in the checkpoint"),
+        (nn.Conv2d(2, 2, 4), nn.Conv2d(2, 2, 2), "1 tensor is of another kernel size"),
         (stack(2).half(), stack(2), "4 tensors are float16 in the checkpoint, float32 here"),
     ],
     ids=lambda value: value[-20:] if isinstance(value, str) else "",

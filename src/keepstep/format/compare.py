@@ -148,11 +148,12 @@ def _shape_cause(
     if 0 in axes and axes[0] in counts:
         outputs = f"{saved[0]} outputs {sides.there} and {live[0]} {sides.here}"
         return f"sized for {outputs}: a changed class count or vocabulary", (axes[0],)
+    if len(saved) > 3 and axes and min(axes) > 1:
+        return "of another kernel size", ()
     if len(ratios := {Fraction(*sizes) for sizes in axes.values()}) == 1:
         ratio = ratios.pop()
         factor, word = (ratio, "wider") if ratio > 1 else (1 / ratio, "narrower")
-        if factor.denominator <= 4:
-            return f"{float(factor):.3g}x {word} {sides.there}", tuple(axes.values())
+        return f"{float(factor):.4g}x {word} {sides.there}", tuple(axes.values())
     return "of another shape", tuple(axes.values())
 
 

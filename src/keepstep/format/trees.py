@@ -117,6 +117,12 @@ class _PlainDecoder(Decoder):
         self._manifest = source.manifest
 
     def foreign(self, tag: str, node: Node) -> Any:
+        # These two are spelled as a script's config would show them.
+        if tag == "torch.constant":
+            return f"torch.{node['value']}"
+        if tag == "torch.device":
+            kind, _, index = node["value"].partition(":")
+            return f"device(type={kind!r}{index and ', index='}{index})"
         if tag != "tensor":
             return self.value(node.get("value"))
         entry, data = self._manifest.tensor(node["leaf"]), self._leaf(node["leaf"])

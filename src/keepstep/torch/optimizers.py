@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from keepstep.format.compare import Difference, Form, compare
-from keepstep.format.trees import FORMS
+from keepstep.format.trees import FORMS as FORMS
 from keepstep.torch import private
 from keepstep.torch.refill import refill
 from keepstep.torch.tensors import short_name

@@ -125,7 +125,7 @@ def _explained(path: str, error: Exception, kind: str, trusted: bool) -> Keepste
         return KeepstepError(f"{path} cannot be read: one of its values contains itself")
     if not trusted and isinstance(error, pickle.UnpicklingError):
         if found := re.search(r"GLOBAL (\S+)", text):
-            return _untrusted(path, f"holds a {found[1]}")
+            return _untrusted(path, f"holds something made by {found[1]}")
         if found := re.search(r"import(?:ed)? to load ([\w ]+)|but got <class '(\S+)'", text):
             return _untrusted(path, f"holds {found[1] or found[2]}")
         if f"Unsupported operand {pickle.FRAME[0]}" in text:

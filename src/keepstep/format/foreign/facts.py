@@ -53,28 +53,18 @@ def describe(held: Held, name: Name, config_file: dict[str, Any] | None) -> None
             raise CorruptCheckpointError(
                 f"the trainer_state.json of {held.where} has no global_step"
             )
-    if (
-        any("adapter_model." in file for file in held.files)
-        and len(found := _weights(objects)) == 1
-    ):
-        objects[found[0]] = as_entry(objects[found[0]].tree, entries.ADAPTER)
-    config = next((key for key in _CONFIGS if _is_config(values.get(key))), None)
-    told = [
-        config,
-        *(key for key in (*_EPOCHS, *_STEPS) if _first_number(held, values, [key]) is not None),
-    ]
+    weights = [label for label, entry in objects.items() if entry.type == entries.WEIGHTS]
+    if len(weights) == 1 and any("adapter_model." in file for file in held.files):
+        objects[weights[0]] = as_entry(objects[weights[0]].tree, entries.ADAPTER)
+    configs = [key for key in _CONFIGS if _is_config(values.get(key))][:1]
+    counts = [key for key in (*_EPOCHS, *_STEPS) if _first_number(held, values, [key]) is not None]
     objects = {
         label: entry._replace(type=OTHER) if _are_scores(held, entry) else entry
         for label, entry in objects.items()
-        if label not in told
+        if label not in (*configs, *counts)
     }
-    held.describe(
-        objects, progress, _config(held, values[config]) if config else plain_config(config_file)
-    )
-
-
-def _weights(objects: dict[str, ObjectEntry]) -> list[str]:
-    return [name for name, entry in objects.items() if entry.type == entries.WEIGHTS]
+    config = _config(held, values[configs[0]]) if configs else plain_config(config_file)
+    held.describe(objects, progress, config)
 
 
 def _are_scores(held: Held, entry: ObjectEntry) -> bool:

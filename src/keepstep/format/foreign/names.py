@@ -12,7 +12,7 @@ SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
 
 _SCORE = re.compile(r"\d+\.\d+(e-?\d+)?")
 _VERSION = re.compile(r"-v(\d+)$")
-_EPOCH = re.compile(r"(?:epoch|(?<![a-z0-9])ep?)[-_= ]?(\d+)(?![a-z0-9])", re.IGNORECASE)
+_EPOCH = re.compile(r"(?i)(?:epoch|(?<![a-z0-9])(?:ep|e(?=\d)))[-_= ]?(\d+)(?![a-z0-9])")
 _STEP = re.compile(
     r"(?:(?:global_?)?step|iter(?:ation)?|(?<![a-z])it)s?[-_= ]?(\d+)", re.IGNORECASE
 )
