@@ -170,6 +170,7 @@ def test_a_checkpoint_and_its_export_are_identical(tmp_path, run):
 def test_diff_of_two_steps_of_a_run(run):
     text = keepstep("diff", run[0] / "step-000000002", run[0]).out
     assert "epoch is 2 in A and 3 in B" in text and "random generators differ: torch" in text
+    assert "exp_avg" in text and "num_batches_tracked" not in text and ".step" not in text
     assert "run.vars: best is" in text and text.endswith("\ndifferent\n")
 
 

@@ -49,6 +49,8 @@ class Pair:
     """Those of them that differ."""
     values: dict[str, tuple[str, str]] = field(default_factory=dict)
     """The plain values that differ."""
+    counters: set[str] = field(default_factory=set)
+    """Tensors that count steps. They would drown the changes to all the others."""
     squared_norm: float = 0.0
 
     @property
@@ -57,15 +59,17 @@ class Pair:
 
     @property
     def worst(self) -> str | None:
-        def size(name: str) -> float:
-            return math.inf if math.isnan(x := self.tensors[name].largest) else x
+        def size(name: str) -> tuple[bool, float]:
+            largest = self.tensors[name].largest
+            return name not in self.counters, math.inf if math.isnan(largest) else largest
 
         return max(self.tensors, key=size, default=None)
 
     @property
     def relative(self) -> float:
         """The norm of the difference, as a share of the norm of A."""
-        return relative(sum(each.squared for each in self.tensors.values()), self.squared_norm)
+        squares = (x.squared for name, x in self.tensors.items() if name not in self.counters)
+        return relative(sum(squares), self.squared_norm)
 
 
 @dataclass(frozen=True)
@@ -147,7 +151,10 @@ def _measure(a: Source, b: Source, pair: Pair, first: ObjectEntry, second: Objec
         elif x is not None and y is not None and x[1] == y[1]:
             pair.compared += 1
             distance = _distance(a, ours[key], b, theirs[key])
-            pair.squared_norm += distance.squared_norm
+            if not x[1] and key.rpartition(".")[2] in ("step", "num_batches_tracked"):
+                pair.counters.add(key)
+            else:
+                pair.squared_norm += distance.squared_norm
             if distance.largest or (x == y and not _equal(a, ours[key], b, theirs[key])):
                 pair.tensors[key] = distance
     return pair
