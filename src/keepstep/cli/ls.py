@@ -6,6 +6,7 @@ from keepstep.cli import output
 from keepstep.cli.output import JsonOption, PathArgument
 from keepstep.engine import audit, catalog
 from keepstep.engine.catalog import Checkpoint
+from keepstep.engine.home import RUN_SUFFIX
 from keepstep.engine.reader import read_manifest
 from keepstep.errors import CorruptCheckpointError
 from keepstep.storage.local import LocalStorage
@@ -13,28 +14,37 @@ from keepstep.storage.local import LocalStorage
 
 def ls(path: PathArgument, as_json: JsonOption = False) -> None:
     """List a run's checkpoints, oldest first."""
-    storage = LocalStorage(path, "PATH")
+    runs = catalog.runs_in(LocalStorage(path, "PATH"))
     damaged: dict[str, str] = {}
-    if audit.checkpoint_folders(storage) == [""]:
-        found = [Checkpoint.of(read_manifest(storage, ""), storage.root)]
+    if audit.checkpoint_folders(runs[0]) == [""]:
+        found = [Checkpoint.of(read_manifest(runs[0], ""), runs[0].root)]
     else:
-        found, damaged = catalog.survey(storage)
+        found, damaged = catalog.survey_all(runs)
     if as_json:
         output.say_json([output.as_json(checkpoint) for checkpoint in found])
     else:
-        _say(storage, found)
+        _say(runs, found)
     if damaged:
         raise CorruptCheckpointError("\n".join(damaged.values()))
 
 
-def _say(storage: LocalStorage, found: list[Checkpoint]) -> None:
+def _say(runs: list[LocalStorage], found: list[Checkpoint]) -> None:
     if found:
-        heading = ("step", "epoch", "size", "saved", "reason", "folder", "")
+        kind = "file" if any(checkpoint.path.is_file() for checkpoint in found) else "folder"
+        heading = ("step", "epoch", "size", "saved", "reason", kind, "")
         output.say_table([heading, *map(_row, found)], right=(0, 1, 2))
     else:
         output.say("no checkpoints")
-    if aside := storage.list(catalog.SET_ASIDE):
-        output.say(f"{len(aside)} more in {storage.locate(catalog.SET_ASIDE)}")
+    for run in runs:
+        if aside := run.list(catalog.SET_ASIDE):
+            output.say(f"{len(aside)} more in {run.locate(catalog.SET_ASIDE)}")
+
+
+def _name(checkpoint: Checkpoint) -> str:
+    """A file that gave its name up to a newer one is shown with the folders that it lies in."""
+    parts = checkpoint.path.parts
+    is_inside = len(parts) > 2 and parts[-3].endswith(RUN_SUFFIX) and checkpoint.path.is_file()
+    return "/".join(parts[-3:]) if is_inside else checkpoint.path.name
 
 
 def _row(checkpoint: Checkpoint) -> tuple[object, ...]:
@@ -44,6 +54,6 @@ def _row(checkpoint: Checkpoint) -> tuple[object, ...]:
         output.size_text(checkpoint.size),
         output.time_text(checkpoint.created),
         checkpoint.reason,
-        checkpoint.path.name,
+        _name(checkpoint),
         ("DIVERGED " if checkpoint.diverged else "") + output.metrics_text(checkpoint),
     )

@@ -10,7 +10,7 @@ from keepstep.cli import output
 from keepstep.cli.output import JsonOption, PathArgument
 from keepstep.engine import audit
 from keepstep.engine.audit import Finding
-from keepstep.engine.catalog import RELISTINGS
+from keepstep.engine.catalog import RELISTINGS, runs_in
 from keepstep.engine.reader import read_manifest
 from keepstep.errors import KeepstepError
 from keepstep.storage.base import Storage
@@ -19,15 +19,9 @@ from keepstep.storage.local import LocalStorage
 
 def verify(path: PathArgument, as_json: JsonOption = False) -> None:
     """Check every byte against its checksum. Exits with 1 on damage, 2 if it could not tell."""
-    storage = LocalStorage(path, "PATH")
-    checkpoints = audit.check_nothing_is_missing(storage)
-    for _ in range(RELISTINGS):
-        folders = audit.checkpoint_folders(storage, may_be_none=bool(checkpoints))
-        checked = _check_with_progress(storage, folders)
-        if checked or not folders:  # Otherwise a live writer has replaced them all meanwhile.
-            break
-    checkpoints += checked
-    launches = list(audit.check_history(storage, _last_launch(storage, folders)))
+    runs = [_check_run(run) for run in runs_in(LocalStorage(path, "PATH"))]
+    checkpoints = [finding for findings, _ in runs for finding in findings]
+    launches = [finding for _, findings in runs for finding in findings]
     problems = [finding for finding in (*checkpoints, *launches) if finding.status != "ok"]
     if as_json:
         found = {"checkpoints": list(map(vars, checkpoints)), "launches": list(map(vars, launches))}
@@ -42,6 +36,17 @@ def verify(path: PathArgument, as_json: JsonOption = False) -> None:
     if problems:
         damaged = any(finding.status == "damaged" for finding in problems)
         raise typer.Exit(output.DAMAGED if damaged else output.FAILED)
+
+
+def _check_run(storage: Storage) -> tuple[list[Finding], list[Finding]]:
+    """The findings on its checkpoints, and on its launch records."""
+    missing = audit.check_nothing_is_missing(storage)
+    for _ in range(RELISTINGS):
+        folders = audit.checkpoint_folders(storage, may_be_none=bool(missing))
+        checked = _check_with_progress(storage, folders)
+        if checked or not folders:  # Otherwise a live writer has replaced them all meanwhile.
+            break
+    return missing + checked, list(audit.check_history(storage, _last_launch(storage, folders)))
 
 
 def _check_with_progress(storage: Storage, folders: list[str]) -> list[Finding]:

@@ -14,6 +14,9 @@ Gather = Callable[[Sequence[int]], Sequence[Sequence[int]]]
 
 LONGEST_LEASE = 1 << 20
 
+_DIGIT_BITS = 21
+_SHIFTS = (0, _DIGIT_BITS, 2 * _DIGIT_BITS)
+
 
 class Vote(NamedTuple):
     signal: int = 0
@@ -36,6 +39,17 @@ class Agreement:
         # A save changes what each rank knows, and so makes its lease out of date.
         self.next_meeting = step + (1 if agreed.save else agreed.lease)
         return agreed
+
+    def share(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
+        """Each rank's ``numbers``. They may be as large as 2**63, which float32 alone is not."""
+        digits = [(n >> shift) % (1 << _DIGIT_BITS) for n in numbers for shift in _SHIFTS]
+        return [
+            tuple(
+                sum(int(row[at + i]) << shift for i, shift in enumerate(_SHIFTS))
+                for at in range(0, len(digits), len(_SHIFTS))
+            )
+            for row in self._gather(digits)
+        ]
 
     def wait_for_all(self) -> None:
         self._gather(list(map(int, Vote())))

@@ -50,10 +50,13 @@ def check_checkpoint(
 
     def check() -> None:
         opened.append(stored := Stored(storage, folder))
-        expect(sum(file.size - file.header_size for file in stored.manifest.files.values()))
+        manifest = stored.manifest
+        expect(manifest.size - sum(file.header_size for file in manifest.files.values()))
         stored.verify(progress=progress)
 
     finding = _finding(storage.locate(folder), check)
+    if finding.status == "ok" and opened[0].manifest.native is not None:
+        return Finding(opened[0].native_path(), "ok")
     if finding.status != "damaged":
         return finding
     pruned = not opened[0].is_current() if opened else not catalog.is_damaged(storage, folder)

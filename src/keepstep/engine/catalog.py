@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from keepstep._log import warn
+from keepstep.engine import history, native
 from keepstep.engine.commit import PENDING
+from keepstep.engine.home import RUN_SUFFIX, Place
 from keepstep.engine.reader import read_manifest
 from keepstep.errors import CorruptCheckpointError, storage_errors
 from keepstep.format.layout import SUFFIX
@@ -24,7 +27,8 @@ OWN_STEM = "_run"
 RELISTINGS = 20
 """How often a reader starts over when a live writer removes what it was reading."""
 
-_NAME = re.compile(r"step-([0-9]{9,19})(?:\.([0-9]{1,9}))?")
+_SERIES = re.compile(r"series-([1-9][0-9]{0,8})-")
+_NAME = re.compile(rf"(?:{_SERIES.pattern})?" r"step-([0-9]{9,19})(?:\.([0-9]{1,9}))?")
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Checkpoint:
 
     step: int
     path: Path
+    """Its folder; or the framework's own file, if it has one."""
     metrics: Mapping[str, float]
     epoch: int
     mid_epoch: bool
@@ -40,20 +45,23 @@ class Checkpoint:
     created: float
     size: int
     diverged: bool
+    series: int = 0
+    """How often training had begun anew in this run, without resuming."""
 
     @classmethod
     def of(cls, manifest: Manifest, where: str) -> Checkpoint:
-        summary = manifest.summary
+        summary, own = manifest.summary, manifest.native
         return cls(
             step=summary.step,
-            path=Path(where),
+            path=Path(Place.of(where, own.name).path() if own else where),
             metrics=dict(summary.metrics),
             epoch=summary.epoch,
             mid_epoch=summary.mid_epoch,
             reason=summary.reason,
             created=summary.created,
-            size=sum(file.size for file in manifest.files.values()),
+            size=manifest.size,
             diverged=bool(manifest.not_finite),
+            series=series_of(os.path.basename(where)),
         )
 
 
@@ -64,10 +72,46 @@ def checkpoints(directory: str | os.PathLike[str]) -> list[Checkpoint]:
     """
     storage = LocalStorage(directory)
     with storage_errors(f"could not list {storage.root}"):
-        found, damaged = survey(storage)
+        found, damaged = survey_all(runs_in(storage))
     for problem in damaged.values():
         warn(f"{problem}, so that checkpoint is not listed")
     return found
+
+
+def runs_in(storage: LocalStorage) -> list[LocalStorage]:
+    """What a path that a user gave stands for: at least one run, or one checkpoint's folder.
+
+    A framework's directory stands for the run of each prefix in it, and a native file for its
+    checkpoint. Any other path stands for itself, whatever it holds.
+    """
+    if os.path.isfile(storage.root):
+        for run in _runs_at_home(LocalStorage(os.path.dirname(storage.root))):
+            for folder in reversed(folders(run)):
+                entry = native.entry_of(run, folder)
+                if entry and Place.of(run.locate(folder), entry.name).path() == storage.root:
+                    return [LocalStorage(run.locate(folder))]
+        beside = LocalStorage(os.path.dirname(storage.root))
+        entry = native.entry_of(beside, "")
+        return [beside if entry and beside.locate(entry.name) == storage.root else storage]
+    inner = _runs_at_home(storage)
+    return [storage, *inner] if not inner or _is_run(storage) else inner
+
+
+def _runs_at_home(home: LocalStorage) -> list[LocalStorage]:
+    named = sorted(name for name in home.list("") if name.endswith(RUN_SUFFIX))
+    return list(filter(_is_run, (LocalStorage(home.locate(name)) for name in named)))
+
+
+def _is_run(storage: Storage) -> bool:
+    return bool(folders(storage) or history.numbers(storage))
+
+
+def survey_all(runs: Sequence[Storage]) -> tuple[list[Checkpoint], dict[str, str]]:
+    """As ``survey``, for several runs: merged by time, and with the damage by full path."""
+    surveys = [(run, *survey(run)) for run in runs]
+    merged = heapq.merge(*(found for _, found, _ in surveys), key=lambda each: each.created)
+    damaged = {run.locate(f): why for run, _, problems in surveys for f, why in problems.items()}
+    return list(merged), damaged
 
 
 def survey(storage: Storage) -> tuple[list[Checkpoint], dict[str, str]]:
@@ -77,7 +121,7 @@ def survey(storage: Storage) -> tuple[list[Checkpoint], dict[str, str]]:
         listed = folders(storage)
         for folder in listed:
             try:
-                found.append(Checkpoint.of(read_manifest(storage, folder), storage.locate(folder)))
+                found.append(Checkpoint.of(_listable(storage, folder), storage.locate(folder)))
             except CorruptCheckpointError as error:
                 if is_damaged(storage, folder):
                     damaged[folder] = str(error)
@@ -90,13 +134,25 @@ def survey(storage: Storage) -> tuple[list[Checkpoint], dict[str, str]]:
 
 def folders(storage: Storage) -> list[str]:
     """Every folder that is named as a checkpoint, oldest first, whatever it holds."""
-    return sorted(filter(_NAME.fullmatch, storage.list("")), key=position)
+    named = filter(_NAME.fullmatch, storage.list(""))
+    return sorted(named, key=lambda folder: (series_of(folder), position(folder)))
 
 
 def position(folder: str) -> tuple[int, int]:
     """The step in a folder's name, and its rank among the folders of that step."""
-    step, _, rank = folder.removeprefix("step-").partition(".")
+    step, _, rank = folder.rpartition("step-")[2].partition(".")
     return int(step), int(rank or 0)
+
+
+def series_of(folder: str) -> int:
+    """A launch that begins anew among checkpoints opens a series, which sorts after them all."""
+    match = _SERIES.match(folder)
+    return int(match[1]) if match else 0
+
+
+def point(folder: str) -> tuple[int, int]:
+    """The series and the step."""
+    return series_of(folder), position(folder)[0]
 
 
 def was_committed(storage: Storage, folder: str) -> bool:
@@ -114,17 +170,17 @@ def was_committed(storage: Storage, folder: str) -> bool:
     return looks_so() and looks_so()
 
 
-def name(step: int) -> str:
-    return f"step-{step:09d}"
+def name(step: int, series: int = 0) -> str:
+    return (f"series-{series}-" if series else "") + f"step-{step:09d}"
 
 
-def at_step(storage: Storage, step: int) -> list[str]:
-    return [folder for folder in folders(storage) if position(folder)[0] == step]
+def at_step(storage: Storage, step: int, series: int = 0) -> list[str]:
+    return [folder for folder in folders(storage) if point(folder) == (series, step)]
 
 
-def new_folder(storage: Storage, step: int) -> str:
-    taken = at_step(storage, step)
-    return name(step) + (f".{position(taken[-1])[1] + 1}" if taken else "")
+def new_folder(storage: Storage, step: int, series: int = 0) -> str:
+    taken = at_step(storage, step, series)
+    return name(step, series) + (f".{position(taken[-1])[1] + 1}" if taken else "")
 
 
 def undone(storage: Storage, step: int) -> list[str]:
@@ -143,6 +199,7 @@ def set_aside(storage: Storage, folder: str, why: str) -> str:
     while new_name in taken:
         copies += 1
         new_name = f"{folder}-{why}-{copies}"
+    native.take_in(storage, folder, even_if_changed=True)
     storage.rename(folder, f"{SET_ASIDE}/{new_name}")
     return storage.locate(f"{SET_ASIDE}/{new_name}")
 
@@ -152,7 +209,17 @@ def is_damaged(storage: Storage, folder: str) -> bool:
     if not was_committed(storage, folder):
         return False
     try:
-        read_manifest(storage, folder)
+        _listable(storage, folder)
     except CorruptCheckpointError:
         return was_committed(storage, folder)
     return False
+
+
+def _listable(storage: Storage, folder: str) -> Manifest:
+    """A listed path is one that exists, and users do delete native files by hand."""
+    manifest = read_manifest(storage, folder)
+    if manifest.native is not None:
+        place = Place.of(storage.locate(folder), manifest.native.name)
+        if place.is_lost:
+            raise CorruptCheckpointError(f"{place.path()} is missing")
+    return manifest

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 
+from keepstep.engine import native
 from keepstep.engine.reader import read_document, read_manifest
 from keepstep.engine.snapshot import Snapshot
 from keepstep.errors import KeepstepError
 from keepstep.format import manifest as manifests
 from keepstep.format.decode import MALFORMED
 from keepstep.format.layout import SUFFIX
-from keepstep.format.manifest import MANIFEST, Manifest, is_plain_name
+from keepstep.format.manifest import MANIFEST, Manifest, is_native_name, is_plain_name
 from keepstep.format.sealed import seal, unseal
 from keepstep.storage.base import Storage, draft_of, join
 
@@ -29,19 +31,28 @@ def write(
     snapshot: Snapshot,
     replacing: Collection[str] | None = None,
     amend: Callable[[Manifest], Manifest] = lambda manifest: manifest,
+    native_name: str | None = None,
 ) -> Manifest:
     """Commit ``snapshot``, or raise and leave nothing of it.
 
     If ``folder`` holds a checkpoint, ``replacing`` names its files, which go after the commit.
+    A snapshot with a native file needs its ``native_name``. That file is left in the folder.
     """
-    names = _unused_names(snapshot, storage.list(folder))
+    names = _unused_names(snapshot, [*storage.list(folder), native_name or ""])
+    pending: dict[str, object] = {"files": [*names, *(replacing or ())]}
+    if native_name is not None:
+        pending["native"] = {"name": native_name}
     manifest = amend(snapshot.manifest(names))
     text = manifests.dump(manifest)
     try:
         storage.make_folder(folder)
-        storage.publish(join(folder, PENDING), seal({"files": [*names, *(replacing or ())]}))
+        storage.publish(join(folder, PENDING), seal(pending))
         for name, image in zip(names, snapshot.images, strict=True):
             storage.create(join(folder, name), image.padded(), image.layout.size)
+        if native_name is not None:
+            entry = native.write(storage, folder, native_name, snapshot.save_native)
+            manifest = replace(manifest, native=entry)
+            text = manifests.dump(manifest)
         storage.sync_folder(folder)
         storage.publish(join(folder, MANIFEST), text)
     except BaseException:
@@ -56,7 +67,10 @@ def write(
 
 
 def remove(storage: Storage, folder: str) -> None:
-    """Delete a checkpoint. Its manifest goes first, by becoming the list of files to delete."""
+    """Delete a checkpoint. Its manifest goes first, by becoming the list of files to delete.
+
+    A native file that is at home stays there: ``native.take_in`` comes before this.
+    """
     with suppress(FileNotFoundError):
         storage.rename(join(folder, MANIFEST), join(folder, PENDING))
     tidy(storage, folder)
@@ -70,10 +84,14 @@ def tidy(storage: Storage, folder: str) -> None:
     doomed: set[str] = set()
     if PENDING in present:
         try:
-            listed = unseal(read_document(storage, join(folder, PENDING)), PENDING)["files"]
-            doomed = set(filter(is_plain_name, listed))
+            listed = unseal(read_document(storage, join(folder, PENDING)), PENDING)
+            doomed = set(filter(is_plain_name, listed["files"]))
+            if "native" in listed and is_native_name(name := listed["native"]["name"]):
+                doomed.add(name)
+                native.clear_drafts(storage, folder)
             if MANIFEST in present:
-                doomed -= read_manifest(storage, folder).files.keys()
+                kept = read_manifest(storage, folder)
+                doomed -= {*kept.files, kept.native and kept.native.name}
         except OSError:
             raise
         except (KeepstepError, *MALFORMED):

@@ -70,6 +70,8 @@ class Record:
     error: str | None = None
     exited: bool = False
     past: Past = field(default_factory=Past)
+    series: int = 0
+    """Of the checkpoints that it writes. Steps are comparable only within one series."""
 
 
 def fold(record: Record, this_process: str = "") -> Past:
@@ -106,7 +108,7 @@ def read(storage: Storage, number: int) -> Record:
     try:
         past = {**document["past"], "failures": tuple(document["past"]["failures"])}
         nested = {"timings": _build(Timings, document["timings"]), "past": _build(Past, past)}
-        record: Record = _build(Record, {**document, **nested})
+        record: Record = _build(Record, {"series": 0, **document, **nested})
     except MALFORMED as error:
         where = storage.locate(name)
         raise CorruptCheckpointError(f"{where} is not a launch record ({error!r})") from None

@@ -12,10 +12,13 @@ from contextlib import ExitStack, suppress
 from keepstep._log import WarnOnce, notice, warn
 from keepstep.cluster.agreement import LONGEST_LEASE, Agreement, Vote
 from keepstep.cluster.signals import StopSignals
-from keepstep.engine import catalog, commit, history, recovery
+from keepstep.engine import recovery
 from keepstep.engine.arena import CopyIn
+from keepstep.engine.catalog import Checkpoint
 from keepstep.engine.clock import Clock
-from keepstep.engine.heartbeat import Heartbeat, this_process
+from keepstep.engine.heartbeat import Heartbeat
+from keepstep.engine.lockstep import Hold
+from keepstep.engine.opening import open_run
 from keepstep.engine.pacer import Pacer
 from keepstep.engine.reader import Stored
 from keepstep.engine.saver import Saver
@@ -54,6 +57,7 @@ class Launch:
 
         With an ``agreement``, all ranks must call ``boundary`` and ``finish`` at the same places.
         """
+        self.storage = storage
         self._settings = settings
         self._agreement = agreement
         self._clock = clock
@@ -69,30 +73,32 @@ class Launch:
         self._stepped = False
         self._stopped = False
         self._had_metrics = False
+        ranks = agreement if settings.lockstep else None
         with storage_errors(f"cannot use {storage.root} as a run's directory"), ExitStack() as undo:
             if not storage.list(""):  # A launch that is refused leaves no folder behind.
                 recovery.check_resume(storage, settings.resume)
             storage.make_folder("")
             self._lock = FolderLock(storage.root)
             undo.callback(self._lock.release)
-            highest, before = history.latest(storage)
-            recovery.report_missing(storage, before, settings.resume)
-            for folder in catalog.folders(storage):
-                commit.tidy(storage, folder)
-            self._stored = recovery.resume_run(storage, settings.resume, restore)
+            self._stored, record = open_run(storage, settings.resume, restore, ranks)
             self.resumed = self._stored.manifest.summary if self._stored else None
-            record = history.successor(storage, highest, before, self.resumed, this_process())
+            writer = Writer(
+                storage, settings.retention, clock, self._lock.confirm, self._attend, record.series
+            )
+            self._hold = Hold(storage, ranks, writer)
             self._heartbeat = Heartbeat(storage, clock, self._entered, record)
             undo.pop_all()
         self._unscored = set(settings.retention.metrics)
         self._first_step = 0
+        self.saved_step = record.durable_step
+        """Of the last snapshot, which may not be durable yet."""
         self._next_milestone = 0.0
-        self.past = past = self._heartbeat.record.past
-        timings = self._heartbeat.record.timings
-        self._pacer = Pacer(settings.policy, clock, timings, past.failures, past.uptime)
-        writer = Writer(storage, settings.retention, clock, self._lock.confirm, self._attend)
-        self._saver = Saver(writer, self._pacer, clock, encode, copy_in, settings.max_failed_saves)
-        self._saver.durable_step = self._heartbeat.record.durable_step
+        self.past = past = record.past
+        timings = record.timings
+        first = None if self.resumed and timings.stall else settings.first_policy
+        self._pacer = Pacer(settings.policy, clock, timings, past.failures, past.uptime, first)
+        self._saver = Saver(writer, self._pacer, clock, encode, copy_in, settings, self._hold.move)
+        self._saver.durable_step = record.durable_step
         self.between_steps = self._pacer.between_steps
         self._signals.listen()
 
@@ -101,12 +107,12 @@ class Launch:
         self._next_milestone = self._settings.retention.next_milestone(step)
         self._heartbeat.note(step=step)
 
-    def step(self, step: int) -> bool:
-        """Note that ``step`` steps are done. True if ``boundary`` should be called now."""
+    def step(self, step: int, count: int = 1) -> bool:
+        """Note that ``step`` steps are done, ``count`` just now. True if ``boundary`` is due."""
         if self._agreement is not None:
-            self._pacer.step()
+            self._pacer.step(count)
             return step >= self._agreement.next_meeting
-        return self._pacer.step() or self._attention or step >= self._next_milestone
+        return self._pacer.step(count) or self._attention or step >= self._next_milestone
 
     def request(self, metrics: Mapping[str, float]) -> None:
         self._request = {**(self._request or {}), **metrics}
@@ -121,6 +127,11 @@ class Launch:
     @property
     def requested(self) -> bool:
         return self._request is not None
+
+    @property
+    def newest(self) -> Checkpoint | None:
+        """The last checkpoint that this launch made durable."""
+        return self._saver.writer.newest
 
     @property
     def signalled(self) -> bool:
@@ -193,6 +204,7 @@ class Launch:
         if self._agree(where[0], False, save)[1]:
             self._save(where, "end", last=True)
         self._saver.wait()
+        self._hold.release()
         if self._agree(where[0], self.signalled, False)[0]:
             raise self._preempted(where[0])
 
@@ -259,6 +271,7 @@ class Launch:
             config=self._settings.config,
         )
         self._saver.save(summary, last)
+        self.saved_step = step
         self._request = None
         self._next_milestone = self._settings.retention.next_milestone(step)
 
@@ -291,6 +304,7 @@ class Launch:
     def _stop(self, where: Where) -> None:
         self._save(where, "preemption" if self._signals.received else "deadline", last=True)
         self._saver.wait()
+        self._hold.release()
         raise self._preempted(where[0])
 
     def _preempted(self, step: int) -> Preempted:

@@ -50,9 +50,14 @@ class Pacer:
         timings: Timings,
         failures: tuple[float, ...] = (),
         uptime: float = 0.0,
+        first_policy: Policy | None = None,
     ) -> None:
-        """``timings``, ``failures`` and ``uptime`` are what the earlier launches left."""
+        """``timings``, ``failures`` and ``uptime`` are what the earlier launches left.
+
+        A ``first_policy`` decides on the first save.
+        """
         self.policy = policy
+        self._first_policy = first_policy
         self.interval: int | None = None
         """The policy's last answer."""
         self._now = clock.now
@@ -66,6 +71,7 @@ class Pacer:
         self._write = SaveMeter(timings.write_time)
         self._overlap: deque[float] | None = None
         self._steps = 0
+        self._stride = 1
         self._saved_at = 0
         self._saved_time = self._started
         self._aside = 0.0
@@ -76,15 +82,16 @@ class Pacer:
         self._review_step = 0.0
         self._review_time = math.inf
 
-    def step(self) -> bool:
-        """Note the end of a step. True if ``due`` should be asked; this is the hot path."""
+    def step(self, count: int = 1) -> bool:
+        """Note the end of ``count`` steps. True if ``due`` should be asked. The hot path."""
         now = self._now()
         if self._overlap is None:
-            self._quiet.add(now - self._mark)
+            self._quiet.add((now - self._mark) / count)
         else:
-            self._overlap.append(now - self._mark)
+            self._overlap.append((now - self._mark) / count)
         self._mark = now
-        self._steps += 1
+        self._steps += count
+        self._stride = count
         return self._steps >= self._review_step or now >= self._review_time
 
     def between_steps(self) -> None:
@@ -101,6 +108,7 @@ class Pacer:
 
     def saved(self, stall: float) -> None:
         """A save was taken. The steps from here to ``written`` overlap its write."""
+        self._first_policy = None
         self._stall.add(stall)
         self._stall.follow_shift()
         probed = self._quiet.count - self._quiet_at_save >= _PROBE_STEPS
@@ -121,7 +129,8 @@ class Pacer:
         self._write.add(seconds)
         if overlap or not seconds:
             # Signed, so that noise cancels. A write cannot take more from training than it lasts.
-            self._excess.add(max(-seconds, min(seconds, self._quiet.excess(overlap))))
+            excess = self._stride * self._quiet.excess(overlap)
+            self._excess.add(max(-seconds, min(seconds, excess)))
         if self._write.follow_shift():
             self._excess.keep_last(2)
 
@@ -132,7 +141,7 @@ class Pacer:
         """
         self._review_time = self._now() + _REVIEW_SECONDS
         self._review_step = math.inf
-        policy, conditions = self.policy, self.conditions()
+        policy, conditions = self._first_policy or self.policy, self.conditions()
         if policy is None or conditions is None:
             return False
         name = f"the result of {type(policy).__name__}.interval()"
@@ -185,9 +194,10 @@ class Pacer:
         )
 
     def longest_step(self) -> float:
-        """Of the recent ones."""
+        """Of the recent ones. Steps that are taken together count as one."""
         overlapped = self._overlap[-1] if self._overlap else 0.0
-        return max(self._quiet.longest_recent(), self._busy.longest_recent(), overlapped)
+        longest = max(self._quiet.longest_recent(), self._busy.longest_recent(), overlapped)
+        return self._stride * longest
 
     def _steps_left(
         self, policy: BoundedPolicy, interval: int, step: int, conditions: Conditions

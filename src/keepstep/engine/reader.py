@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from keepstep.engine.home import Place
 from keepstep.errors import CorruptCheckpointError, StorageError, UnsupportedCheckpointError
 from keepstep.format import manifest as manifests
 from keepstep.format.dtypes import Bytes, byte_count
@@ -47,9 +48,15 @@ class Stored:
 
     def check_files(self) -> None:
         """Check sizes and headers. It is cheap, and so comes before anything is changed."""
-        for file in self.manifest.files:
-            self._check_size(file)
-            self._read_batch(file, [self._header(file)])
+        for file, entry in self.manifest.files.items():
+            _check_size(self.storage, join(self.folder, file), entry.size)
+            _read_batch(self.storage, join(self.folder, file), [self._header(file)])
+        if (native := self.manifest.native) is not None:
+            self._with_native(partial(_check_size, expected=native.size))
+
+    def native_path(self) -> str:
+        """Where the framework's own file lies now. ``verify`` it before it is read."""
+        return self._native_place().path()
 
     def read(self, targets: Iterable[tuple[str, Bytes]]) -> None:
         """Fill each target with the tensor of that name."""
@@ -75,6 +82,12 @@ class Stored:
             for chunk in entry.chunks:
                 ranges[chunk.file] += _blocks(name, entry.dtype, chunk, None)
         self._read_ranges(ranges, progress)
+        if names is None and (native := manifest.native) is not None:
+            for at, expected in zip(range(0, native.size, BLOCK), native.hashes, strict=True):
+                block = _Range(at, min(BLOCK, native.size - at), expected, "a block", None)
+                self._with_native(partial(_read_batch, batch=[block]))
+                if progress is not None:
+                    progress(block.size)
 
     def is_current(self) -> bool:
         """False if a live writer has removed or replaced it since it was opened."""
@@ -87,18 +100,25 @@ class Stored:
         entry = self.manifest.files[file]
         return _Range(0, entry.header_size, entry.header_hash, "its header", None)
 
-    def _check_size(self, file: str) -> None:
-        name, expected = join(self.folder, file), self.manifest.files[file].size
-        size = _patiently(self.storage, name, partial(self.storage.size, name))
-        if size != expected:
-            state = "empty" if not size else f"{size:,} bytes long, and should be {expected:,}"
-            raise CorruptCheckpointError(f"{self.storage.locate(name)} is {state}")
+    def _native_place(self) -> Place:
+        assert self.manifest.native is not None
+        return Place.of(self.where, self.manifest.native.name)
+
+    def _with_native(self, check: Callable[[Storage, str], None]) -> None:
+        place = self._native_place()
+        while True:
+            name = _patiently(place.home, place.inner, place.current)
+            try:
+                return check(place.home, name)
+            except CorruptCheckpointError:
+                if place.current() == name:  # Otherwise a live writer has just moved it.
+                    raise
 
     def _read_ranges(
         self, ranges: dict[str, list[_Range]], progress: Callable[[int], None] | None = None
     ) -> None:
         def work(job: tuple[str, list[_Range]]) -> None:
-            self._read_batch(*job)
+            _read_batch(self.storage, join(self.folder, job[0]), job[1])
             if progress is not None:
                 progress(sum(part.size for part in job[1]))
 
@@ -109,23 +129,6 @@ class Stored:
             return
         with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), "keepstep-read") as pool:
             list(pool.map(work, jobs))
-
-    def _read_batch(self, file: str, batch: Sequence[_Range]) -> None:
-        name = join(self.folder, file)
-        unkept = max((part.size for part in batch if part.target is None), default=0)
-        scratch = np.empty(unkept, np.uint8)
-
-        def attempt() -> None:
-            with self.storage.open(name) as reader:
-                for start, size, expected, what, target in batch:
-                    into = scratch[:size] if target is None else target
-                    if reader.read_into(start, into.data) != size or digest(into) != expected:
-                        raise CorruptCheckpointError(
-                            f"{self.storage.locate(name)} is damaged: {what} "
-                            f"(bytes {start:,} to {start + size:,}) does not match its checksum"
-                        )
-
-        _patiently(self.storage, name, attempt)
 
 
 def read_manifest(storage: Storage, folder: str) -> Manifest:
@@ -143,6 +146,30 @@ def read_document(storage: Storage, name: str, limit: int = MAX_MANIFEST_BYTES) 
         return read_whole(storage, name, size)
 
     return _patiently(storage, name, attempt)
+
+
+def _check_size(storage: Storage, name: str, expected: int) -> None:
+    size = _patiently(storage, name, partial(storage.size, name))
+    if size != expected:
+        state = "empty" if not size else f"{size:,} bytes long, and should be {expected:,}"
+        raise CorruptCheckpointError(f"{storage.locate(name)} is {state}")
+
+
+def _read_batch(storage: Storage, name: str, batch: Sequence[_Range]) -> None:
+    unkept = max((part.size for part in batch if part.target is None), default=0)
+    scratch = np.empty(unkept, np.uint8)
+
+    def attempt() -> None:
+        with storage.open(name) as reader:
+            for start, size, expected, what, target in batch:
+                into = scratch[:size] if target is None else target
+                if reader.read_into(start, into.data) != size or digest(into) != expected:
+                    raise CorruptCheckpointError(
+                        f"{storage.locate(name)} is damaged: {what} "
+                        f"(bytes {start:,} to {start + size:,}) does not match its checksum"
+                    )
+
+    _patiently(storage, name, attempt)
 
 
 def _patiently(storage: Storage, name: str, attempt: Callable[[], T]) -> T:

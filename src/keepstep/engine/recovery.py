@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 Resume = str | int
 
+ANEW = "anew"
+"""For adapters only: restore nothing, and let the checkpoints that are there rotate out in turn."""
+
 
 @dataclass(frozen=True)
 class _Choice(Generic[T]):
@@ -55,7 +58,7 @@ def check_resume(storage: Storage, resume: Resume) -> list[str]:
     if resume == "must" and not present:
         raise NoCheckpointError(f'{where} holds no checkpoint, and resume="must"')
     if isinstance(resume, str):
-        return present
+        return [] if resume == ANEW else present
     wanted = [folder for folder in present if catalog.position(folder)[0] == resume]
     wanted = wanted or catalog.undone(storage, resume)
     if not wanted:
@@ -69,14 +72,14 @@ def check_resume(storage: Storage, resume: Resume) -> list[str]:
 
 
 def resume_run(
-    storage: Storage, resume: Resume, restore: Callable[[Stored], None]
+    storage: Storage, resume: Resume, restore: Callable[[Stored], None], only: str | None = None
 ) -> Stored | None:
     """Restore a run's checkpoint, then set aside all later ones. Needs the writer's lock.
 
     Nothing is moved until a restore has succeeded, so a run without a usable checkpoint fails
     the same way at each launch, and never starts afresh.
     """
-    candidates = check_resume(storage, resume)
+    candidates = check_resume(storage, resume) if only is None else [only]
     if not candidates:
         return None
 
@@ -109,8 +112,9 @@ def missing_checkpoint(storage: Storage, record: Record | None) -> str | None:
     ``record`` is the latest launch's, read before this is called.
     """
     if record is not None and record.durable_step is not None:
-        name, present = catalog.name(record.durable_step), committed_folders(storage)
-        is_here = bool(present) and catalog.position(present[-1])[0] >= record.durable_step
+        present = committed_folders(storage)
+        name = catalog.name(record.durable_step, record.series)
+        is_here = bool(present) and catalog.point(present[-1]) >= catalog.point(name)
         if not is_here and not any(f.startswith(name) for f in storage.list(catalog.SET_ASIDE)):
             return f"{storage.locate(name)} was saved, and its files are missing"
     for folder in catalog.folders(storage)[-1:]:

@@ -9,6 +9,7 @@ from keepstep._log import warn
 from keepstep.engine.arena import Arena, CopyIn
 from keepstep.engine.clock import Clock
 from keepstep.engine.pacer import Pacer
+from keepstep.engine.settings import Settings
 from keepstep.engine.snapshot import Encoded, Snapshot
 from keepstep.engine.writer import Outcome, Writer
 from keepstep.errors import KeepstepError, StorageError
@@ -26,8 +27,10 @@ class Saver:
         clock: Clock,
         encode: Callable[[], Encoded],
         copy_in: CopyIn,
-        max_failed_saves: int,
+        settings: Settings,
+        meet: Callable[[], None],
     ) -> None:
+        """``meet`` is called with an idle writer before each save, and after a blocking one."""
         self.durable_step: int | None = None
         self.saves = 0
         self.bytes_written = 0
@@ -40,7 +43,9 @@ class Saver:
         self._now = clock.now
         self._encode = encode
         self._copy_in = copy_in
-        self._max_failed_saves = max_failed_saves
+        self._max_failed_saves = settings.max_failed_saves
+        self._blocking = settings.blocking
+        self._meet = meet
         self._arena = Arena()
         self._failed: Outcome | None = None
         self._failed_in_a_row = 0
@@ -61,20 +66,29 @@ class Saver:
         self._collect(may_raise=not last)
         if self._failed is not None and not last:
             self._rescue(self._failed.snapshot.summary)
+        self._meet()
         began = self._now()
         encoded = self._encode()
         self._failed, self.retry_at = None, math.inf  # Its memory is about to be reused.
         snapshot = Snapshot.of(summary, encoded, self._arena.fill(encoded.leaves, self._copy_in))
-        self.size = sum(image.layout.size for image in snapshot.images)
+        self.size = snapshot.size
         self.writer.submit(snapshot)
+        if self._blocking:
+            self.writer.join()
+            self._meet()  # The slowest rank's write is what a save costs each of them.
         self._pacer.saved(self._now() - began)
         self.stall_total += self._now() - waiting_since
+        if self._blocking:
+            self._collect(may_raise=not last)
 
     def poll(self) -> None:
         """Take note of a finished write, and repeat a failed one when its time has come."""
         self._collect()
         if self._now() >= self.retry_at:
             self._retry()
+            if self._blocking:
+                self.writer.join()
+                self._collect()
 
     def wait(self) -> None:
         """Return when the last snapshot is durable. Raises if one more try does not make it so."""
@@ -113,7 +127,7 @@ class Saver:
         if outcome is None:
             return
         if outcome.error is None:
-            self._pacer.written(outcome.seconds)
+            self._pacer.written(0.0 if self._blocking else outcome.seconds)
             self._failed_in_a_row = 0
             self.durable_step = outcome.snapshot.summary.step
             self.saves += 1

@@ -25,6 +25,12 @@ class Settings:
     resume: Resume
     end_time: float | None
     max_failed_saves: int
+    first_policy: Policy | None = None
+    """Decides in place of ``policy`` until the cost of a save is known."""
+    blocking: bool = False
+    """Whether training waits for each write, which is then part of the cost."""
+    lockstep: bool = False
+    """Whether each rank of the agreement keeps a run of its own."""
 
     @classmethod
     def checked(

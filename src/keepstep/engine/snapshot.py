@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from keepstep.engine.arena import Image
@@ -14,12 +14,24 @@ from keepstep.format.manifest import Chunk, FileEntry, Manifest, ObjectEntry, Su
 
 
 @dataclass(frozen=True)
+class Native:
+    """The leaves of one stem, which a framework is to write as a file of its own format."""
+
+    stem: str
+    names: Callable[[int], str]
+    """Given 0, the file's name; given 1, 2 and so on, others for when that is taken."""
+    save: Callable[[Image, str], None]
+    """Writes the copied leaves to a path. It is called on the writer's thread."""
+
+
+@dataclass(frozen=True)
 class Encoded:
     """A state as trees and leaves. The leaves still point at live memory."""
 
     objects: Mapping[str, ObjectEntry]
     ranks: tuple[Node, ...]
     leaves: Leaves
+    native: Native | None = None
 
 
 @dataclass(frozen=True)
@@ -29,26 +41,48 @@ class Snapshot:
     ranks: tuple[Node, ...]
     aliases: Mapping[str, str]
     images: Sequence[Image]
+    native: Native | None = None
+    native_image: Image | None = None
 
     @classmethod
     def of(cls, summary: Summary, encoded: Encoded, images: Sequence[Image]) -> Snapshot:
-        return cls(summary, encoded.objects, encoded.ranks, encoded.leaves.aliases, images)
+        native, aliases = encoded.native, encoded.leaves.aliases
+        theirs = next((i for i in images if native is not None and i.stem == native.stem), None)
+        ours = [image for image in images if image is not theirs]
+        return cls(summary, encoded.objects, encoded.ranks, aliases, ours, native, theirs)
+
+    @property
+    def size(self) -> int:
+        return sum(image.layout.size for image in self._all_images())
+
+    def save_native(self, path: str) -> None:
+        assert self.native is not None and self.native_image is not None
+        self.native.save(self.native_image, path)
 
     def manifest(self, file_names: Sequence[str]) -> Manifest:
         """Hash the images, and look for parameters that are not finite."""
         tensors: dict[str, TensorEntry] = {}
         files: dict[str, FileEntry] = {}
-        not_finite: list[str] = []
         for image, file in zip(self.images, file_names, strict=True):
             layout = image.layout
             files[file] = FileEntry(layout.size, len(layout.header), digest(layout.header))
-            members = zip(layout.specs, layout.spans, image.is_parameter, strict=True)
-            for (key, dtype, shape), (start, stop), is_parameter in members:
+            for (key, dtype, shape), (start, stop) in zip(layout.specs, layout.spans, strict=True):
                 name, data = f"{image.stem}/{key}", image.memory[start:stop]
                 chunk = Chunk(file, start, (0,) * len(shape), shape, block_digests(data))
                 tensors[name] = TensorEntry(dtype, shape, (chunk,))
-                if is_parameter and not is_finite(dtype, data):
-                    not_finite.append(name)
+        not_finite = tuple(name for image in self._all_images() for name in _not_finite(image))
         return Manifest(
-            self.summary, self.objects, self.ranks, self.aliases, tensors, files, tuple(not_finite)
+            self.summary, self.objects, self.ranks, self.aliases, tensors, files, not_finite
         )
+
+    def _all_images(self) -> list[Image]:
+        return [*self.images, *filter(None, [self.native_image])]
+
+
+def _not_finite(image: Image) -> list[str]:
+    members = zip(image.layout.specs, image.layout.spans, image.is_parameter, strict=True)
+    return [
+        f"{image.stem}/{key}"
+        for (key, dtype, _), (start, stop), is_parameter in members
+        if is_parameter and not is_finite(dtype, image.memory[start:stop])
+    ]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from keepstep._log import WarnOnce, log, warn
-from keepstep.engine import catalog, commit
+from keepstep.engine import catalog, commit, naming, native
 from keepstep.engine.catalog import Checkpoint
 from keepstep.engine.clock import Clock
 from keepstep.engine.reader import read_manifest
@@ -37,7 +38,13 @@ class Writer:
         clock: Clock,
         confirm_lock: Callable[[], None],
         on_done: Callable[[], None],
+        series: int = 0,
     ) -> None:
+        self.newest: Checkpoint | None = None
+        """The last one that it made durable."""
+        self.held: tuple[int, int] | None = None
+        """The series and step of a checkpoint that stays, whatever the rules want."""
+        self._series = series
         self._storage = storage
         self._retention = retention
         self._now = clock.now
@@ -63,6 +70,11 @@ class Writer:
 
     def submit(self, snapshot: Snapshot) -> None:
         self._start(lambda: self._write(snapshot))
+
+    def prune(self) -> None:
+        """For when ``held`` has moved on, and no write is to follow."""
+        self._start(self._prune)
+        self.join()
 
     def join(self) -> None:
         self._idle.wait()
@@ -98,8 +110,8 @@ class Writer:
         began, failure = self._now(), None
         try:
             self._confirm_lock()
-            folder = catalog.new_folder(self._storage, snapshot.summary.step)
-            manifest = commit.write(self._storage, folder, snapshot, amend=self._inherit_metrics)
+            folder = catalog.new_folder(self._storage, snapshot.summary.step, self._series)
+            manifest = self._commit(folder, snapshot)
             self._known[folder] = written = Checkpoint.of(manifest, self._storage.locate(folder))
             log.debug("keepstep: saved %s (%s)", written.path, written.reason)
             if manifest.not_finite and not self._diverged:
@@ -108,16 +120,32 @@ class Writer:
                     f"{written.step}. The checkpoint is marked, and the last healthy one is kept"
                 )
             self._diverged = written.diverged
+            self.newest = written
             self._prune(folder)
             self._check_space(written.size)
         except BaseException as error:
             failure = error
         self._outcome = Outcome(snapshot, self._now() - began, failure)
 
+    def _commit(self, folder: str, snapshot: Snapshot) -> Manifest:
+        storage, name = self._storage, None
+        claims: dict[str, list[str]] = defaultdict(list)
+        if snapshot.native is not None:
+            for claimant, checkpoint in self._refresh().items():
+                claims[checkpoint.path.name].append(claimant)
+            name = naming.choose(storage, snapshot.native.names, claims)
+        manifest = commit.write(storage, folder, snapshot, None, self._inherit_metrics, name)
+        if name is not None:
+            try:
+                naming.bring_home(storage, folder, name, claims[name])
+            except OSError as error:
+                self._warn_once(f"a checkpoint is saved, but could not be put in place: {error}")
+        return manifest
+
     def _inherit_metrics(self, manifest: Manifest) -> Manifest:
         """A checkpoint replaces an earlier one of its step, so with equal weights it is as good."""
         summary = manifest.summary
-        same_step = catalog.at_step(self._storage, summary.step)
+        same_step = catalog.at_step(self._storage, summary.step, self._series)
         with suppress(KeepstepError):
             for folder in same_step[-1:]:
                 earlier = read_manifest(self._storage, folder)
@@ -126,21 +154,31 @@ class Writer:
                     return replace(manifest, summary=replace(summary, metrics=metrics))
         return manifest
 
-    def _prune(self, newest: str) -> None:
-        storage, step = self._storage, self._known[newest].step
+    def _prune(self, newest: str | None = None) -> None:
+        storage = self._storage
         try:
-            for checkpoint in self._retention.unwanted(self._refresh()):
-                if not storage.is_link(checkpoint.path.name):  # Its files are someone's archive.
-                    commit.remove(storage, checkpoint.path.name)
-                    del self._known[checkpoint.path.name]
-            # Once it is alone at its step, a checkpoint needs no suffix to its name.
-            plain = catalog.name(step)
-            if newest != plain and catalog.at_step(storage, step) == [newest]:
-                storage.rename(newest, plain)
+            folder_of = {id(checkpoint): f for f, checkpoint in self._refresh().items()}
+            for checkpoint in self._retention.unwanted(list(self._known.values())):
+                folder = folder_of[id(checkpoint)]
+                # The files behind a link are someone's archive.
+                if not storage.is_link(folder) and catalog.point(folder) != self.held:
+                    if checkpoint.path.name != folder:
+                        native.take_in(storage, folder)
+                    commit.remove(storage, folder)
+                    del self._known[folder]
+            if newest is not None:
+                self._drop_suffix(newest)
         except OSError as error:
             self._warn_once(f"could not remove an old checkpoint: {error}")
 
-    def _refresh(self) -> list[Checkpoint]:
+    def _drop_suffix(self, folder: str) -> None:
+        """Once it is alone at its step, a checkpoint needs no suffix to its name."""
+        series, step = catalog.point(folder)
+        plain = catalog.name(step, series)
+        if folder != plain and catalog.at_step(self._storage, step, series) == [folder]:
+            self._storage.rename(folder, plain)
+
+    def _refresh(self) -> dict[str, Checkpoint]:
         """The checkpoints that can be judged. One that cannot be read is never removed."""
         known = {}
         for folder in catalog.folders(self._storage):
@@ -156,7 +194,7 @@ class Writer:
                 else:
                     known[folder] = Checkpoint.of(manifest, self._storage.locate(folder))
         self._known = known
-        return list(known.values())
+        return known
 
     def _check_space(self, size: int) -> None:
         free = self._storage.free_bytes()

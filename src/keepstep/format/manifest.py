@@ -17,6 +17,7 @@ from keepstep.format.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_MANIFES
 from keepstep.format.sealed import seal, unseal
 
 MANIFEST = "manifest.json"
+_NATIVE_SUFFIXES = (".ckpt", SUFFIX)
 
 T = TypeVar("T")
 
@@ -41,6 +42,16 @@ class FileEntry(NamedTuple):
     size: int
     header_size: int
     header_hash: str
+
+
+class NativeEntry(NamedTuple):
+    """A file that a framework wrote, in its own format."""
+
+    name: str
+    size: int
+    modified: int
+    """Its time in nanoseconds. While that stands, it is known again without being read."""
+    hashes: tuple[str, ...]
 
 
 class ObjectEntry(NamedTuple):
@@ -76,6 +87,12 @@ class Manifest:
     files: Mapping[str, FileEntry]
     not_finite: tuple[str, ...] = ()
     """The parameters that hold NaN or infinity."""
+    native: NativeEntry | None = None
+
+    @property
+    def size(self) -> int:
+        """Of all its files, in bytes."""
+        return sum(f.size for f in self.files.values()) + (self.native.size if self.native else 0)
 
     def stored_name(self, name: str) -> str:
         return self.aliases.get(name, name)
@@ -86,12 +103,17 @@ class Manifest:
 
 def is_plain_name(name: object) -> bool:
     """Whether ``name`` can only mean a tensor file directly inside a checkpoint."""
+    return is_native_name(name, (SUFFIX,)) and not any(mark in str(name) for mark in "\\:")
+
+
+def is_native_name(name: object, suffixes: tuple[str, ...] = _NATIVE_SUFFIXES) -> bool:
+    """Whether ``name`` can only mean a framework's checkpoint file directly inside a folder."""
     return (
         isinstance(name, str)
-        and name.endswith(SUFFIX)
+        and name.endswith(suffixes)
         and name.isprintable()
         and len(name.encode()) <= 255
-        and not any(character in name for character in "/\\:")
+        and "/" not in name
     )
 
 
@@ -104,6 +126,7 @@ def dump(manifest: Manifest) -> bytes:
             "world_size": max(1, len(manifest.ranks)),
             "not_finite": manifest.not_finite,
             "files": {name: entry._asdict() for name, entry in manifest.files.items()},
+            **({"native": manifest.native._asdict()} if manifest.native else {}),
             "objects": {name: entry._asdict() for name, entry in manifest.objects.items()},
             "ranks": manifest.ranks,
             "aliases": manifest.aliases,
@@ -169,7 +192,17 @@ def _build(document: dict[str, Any]) -> Manifest:
             for name, f in document["files"].items()
         },
         not_finite=tuple(map(str, document["not_finite"])),
+        native=_native(document["native"]) if "native" in document else None,
     )
+
+
+def _native(entry: dict[str, Any]) -> NativeEntry:
+    name, size, hashes = entry["name"], _count(entry["size"]), tuple(entry["hashes"])
+    if not is_native_name(name):
+        raise ValueError(f"{name!r} is not the name of a checkpoint file")
+    if len(hashes) != block_count(size):
+        raise ValueError(f"{name} has the wrong number of hashes")
+    return NativeEntry(name, size, _count(entry["modified"]), hashes)
 
 
 def _tensor(entry: dict[str, Any]) -> TensorEntry:

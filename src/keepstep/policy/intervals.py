@@ -205,11 +205,22 @@ class Adaptive(MeasuredPolicy):
         return formulas.estimate_mtbf(conditions.failures, conditions.uptime, prior)
 
     def _wanted(self, conditions: Conditions) -> int:
-        period = formulas.optimal_period(conditions.save_cost, self._mtbf(conditions) or 0.0)
+        period = self._period(conditions.save_cost, self._mtbf(conditions) or 0.0)
         steps = _round(period / conditions.step_time)
         if conditions.failures:
             return steps
         return max(steps, _budget_steps(conditions, self.overhead))
+
+    def _period(self, save_cost: float, mtbf: float) -> float:
+        return formulas.optimal_period(save_cost, mtbf)
+
+
+@dataclass(frozen=True, repr=False)
+class FirstOrderAdaptive(Adaptive):
+    """``Adaptive`` with Young's formula in place of the exact optimum."""
+
+    def _period(self, save_cost: float, mtbf: float) -> float:
+        return formulas.first_order_period(save_cost, mtbf)
 
 
 def check_policy(every: object) -> None:

@@ -24,6 +24,10 @@ class Candidate(Protocol):
     def metrics(self) -> Mapping[str, float]: ...
     @property
     def diverged(self) -> bool: ...
+    @property
+    def created(self) -> float: ...
+    @property
+    def series(self) -> int: ...
 
 
 C = TypeVar("C", bound=Candidate)
@@ -89,7 +93,21 @@ class Milestones:
         return [c for c in candidates if c.epoch and not c.mid_epoch and c.epoch % every == 0]
 
 
-Rule = Last | Best | Milestones
+@dataclass(frozen=True)
+class Spaced:
+    """Keep the first checkpoint, and each that came ``seconds`` after the last one kept."""
+
+    seconds: float
+
+    def _select(self, candidates: Sequence[C]) -> Sequence[C]:
+        kept: list[C] = []
+        for candidate in candidates:
+            if not kept or candidate.created - kept[-1].created >= self.seconds:
+                kept.append(candidate)
+        return kept
+
+
+Rule = Last | Best | Milestones | Spaced
 
 
 class Retention:
@@ -119,7 +137,7 @@ class Retention:
         The newest, and the newest that has not diverged, always stay. Of several at one step,
         only the latest counts, unless an earlier one has a better metric.
         """
-        latest = list({c.step: c for c in candidates}.values())
+        latest = list({(c.series, c.step): c for c in candidates}.values())
         healthy = [c for c in candidates if not c.diverged]
         kept = [*candidates[-1:], *healthy[-1:]]
         for rule in self._rules:

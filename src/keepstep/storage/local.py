@@ -43,6 +43,18 @@ class LocalStorage:
     def is_link(self, name: str) -> bool:
         return paths.islink(self.locate(name))
 
+    def exists(self, name: str) -> bool:
+        """Unlike ``os.path.lexists``, this does not take a failure to look for absence."""
+        try:
+            os.stat(self.locate(name))
+        except _ABSENT:
+            return self.is_link(name)
+        return True
+
+    def modified(self, name: str) -> int:
+        """In nanoseconds."""
+        return max(0, os.stat(self.locate(name)).st_mtime_ns)
+
     def size(self, name: str) -> int:
         where = self.locate(name)
         with suppress(NotADirectoryError):
@@ -86,6 +98,11 @@ class LocalStorage:
         os.rename(old, new)
         for folder in dict.fromkeys(map(paths.dirname, (new, old))):
             _sync_folder(folder)
+
+    def sync_file(self, name: str) -> None:
+        """For a file that other code has written."""
+        with _opened(self.locate(name), os.O_RDONLY) as descriptor:
+            _sync(descriptor)
 
     def sync_folder(self, folder: str) -> None:
         _sync_folder(self.locate(folder))

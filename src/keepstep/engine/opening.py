@@ -1,0 +1,44 @@
+"""What a launch does to a run before it trains: tidy it, resume from it, and take a place in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from keepstep.cluster.agreement import Agreement
+from keepstep.engine import catalog, commit, history, lockstep, naming, recovery
+from keepstep.engine.heartbeat import this_process
+from keepstep.engine.history import Record
+from keepstep.engine.reader import Stored
+from keepstep.engine.recovery import Resume
+from keepstep.storage.base import Storage
+
+
+def open_run(
+    storage: Storage, resume: Resume, restore: Callable[[Stored], None], ranks: Agreement | None
+) -> tuple[Stored | None, Record]:
+    """The checkpoint that was restored, and the launch's record. Needs the writer's lock.
+
+    ``ranks`` is for those that each keep a run of their own.
+    """
+    highest, before = history.latest(storage)
+    if ranks is None:  # Among ranks, a lost checkpoint is for all to report.
+        recovery.report_missing(storage, before, resume)
+    for folder in catalog.folders(storage):
+        commit.tidy(storage, folder)
+    if ranks is None or resume == recovery.ANEW:
+        stored = recovery.resume_run(storage, resume, restore)
+    else:
+        stored = lockstep.resume_together(storage, ranks, before, restore)
+    if stored is None or stored.manifest.native is not None:
+        naming.settle(storage)
+    resumed = stored.manifest.summary if stored else None
+    record = history.successor(storage, highest, before, resumed, this_process())
+    series = catalog.series_of(stored.folder) if stored else _next_series(storage, ranks)
+    return stored, replace(record, series=series)
+
+
+def _next_series(storage: Storage, ranks: Agreement | None) -> int:
+    present = recovery.committed_folders(storage)
+    series = catalog.series_of(present[-1]) + 1 if present else 0
+    return series if ranks is None else max(ranks.share([series]))[0]

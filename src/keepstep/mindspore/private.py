@@ -1,0 +1,53 @@
+"""Every name that keepstep needs of MindSpore's, and that MindSpore does not publish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from mindspore import Tensor
+from mindspore.communication import get_rank
+from mindspore.parallel._cell_wrapper import destroy_allgather_cell
+from mindspore.train._utils import get_parameter_redundancy, remove_param_redundancy
+from mindspore.train.serialization import _convert_save_obj_to_param_list
+
+
+def entries(network: Any, integrated: bool, wanted: Callable[[str], bool] | None) -> dict[str, Any]:
+    """What ``save_checkpoint`` would write of ``network``, with split tensors gathered."""
+    listed = _convert_save_obj_to_param_list(network, integrated, None, wanted)
+    # A parameter that was offloaded comes as a list, with its tensor second.
+    return {e["name"]: e["data"][1] if type(e["data"]) is list else e["data"] for e in listed}
+
+
+def own_share(network: Any) -> Callable[[str], bool]:
+    """Tells which parameters this worker saves, when each is to be saved by one only."""
+    layouts = network.parameter_layout_dict
+    shares = remove_param_redundancy(get_parameter_redundancy(layouts or network))
+    share = shares.get(get_rank()) or ()
+    return lambda name: name in share or (bool(layouts) and name not in layouts)
+
+
+def end_gathering() -> None:
+    """Drop the cell that ``entries`` keeps for gathering. It belongs to one training."""
+    destroy_allgather_cell()
+
+
+def flush_caches(network: Any) -> None:
+    """Bring the rows of embeddings that are cached on the device back to the host."""
+    for parameter in network.get_parameters():
+        if parameter.cache_enable:
+            Tensor(parameter).flush_from_cache()
+
+
+def tensor_of(data: bytes, shape: tuple[int, ...], dtype: Any) -> Any:
+    """For the types that NumPy lacks."""
+    return Tensor(Tensor.convert_bytes_to_tensor(data, shape, dtype))
+
+
+def is_compiled(network: Any) -> bool:
+    return bool(network.compile_cache or network.parameter_layout_dict)
+
+
+def send_breakpoints_to(callback: Any, directory: str, prefix: str) -> None:
+    """``Model`` itself writes the file of ``exception_save``, by these attributes."""
+    callback._directory, callback._exception_prefix = directory, prefix

@@ -1,0 +1,108 @@
+"""``train_or_resume``: a callback is too late to choose the epoch and the place in the data."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import mindspore
+
+from keepstep._arguments import whole, wrong
+from keepstep._log import notice, warn
+from keepstep.errors import ArgumentError, ArgumentTypeError
+from keepstep.mindspore import private
+from keepstep.mindspore.callback import AdaptiveModelCheckpoint
+from keepstep.mindspore.restore import Restorer
+
+
+def train_or_resume(
+    model: Any, epoch: int, train_dataset: Any, callbacks: Any, **options: Any
+) -> int | None:
+    """``model.train(...)``, going on from the newest good checkpoint if there is one.
+
+    A run that has done its ``epoch`` epochs is loaded, and not trained.
+
+    Args:
+        model: A ``mindspore.Model``.
+        epoch: The epochs of the whole run.
+        train_dataset: As for ``Model.train``.
+        callbacks: An ``AdaptiveModelCheckpoint``, or a list that has one. It is called after
+            the others, so that a checkpoint holds what they do to the network.
+        **options: For ``Model.train``; or, with ``valid_dataset``, for ``Model.fit``.
+
+    Returns:
+        The step that was restored, or None.
+    """
+    callback, others = _split(callbacks)
+    train = _checked_method(model, epoch, train_dataset, options)
+    plan, network = callback._plan, model.train_network
+    if callable(plan.directory):
+        accepted = "a path for train_or_resume, which must know it before training starts"
+        raise wrong("the callback's directory", accepted, plan.directory)
+    if plan.config.remove_redundancy and not private.is_compiled(plan.network(network)):
+        raise ArgumentError(
+            "with remove_redundancy, MindSpore loads only into a compiled network: "
+            "call model.build first"
+        )
+    sinks, length = _epoch_length(train_dataset, options)
+    restorer = Restorer(plan, network, train_dataset, length)
+    with callback:
+        training = callback._open(plan.directory, network, restorer.restore)
+        if restorer.stored is None:
+            train(epoch, train_dataset, callbacks=[*others, callback], **options)
+            return None
+        step = training.step_count
+        callback._latest = path = restorer.stored.native_path()
+        if step >= epoch * length:
+            notice(f"resumed at step {step} (where the run had finished) from {path}")
+            return step
+        notice(f"resumed at step {step} (epoch {step // length + 1}) from {path}")
+        if sinks and (skipped := -step % length):
+            restorer.inexact.append(f"sink mode starts only on an epoch: {skipped} steps are lost")
+            training.step_count += skipped
+        for cause in restorer.inexact:
+            warn(f"the resume is not exact: {cause}")
+        if (done := training.step_count // length) < epoch:
+            before = train_dataset.get_init_step()
+            train_dataset.set_init_step(training.step_count)
+            try:
+                listed = [*others, callback]
+                train(epoch, train_dataset, callbacks=listed, initial_epoch=done, **options)
+            finally:
+                train_dataset.set_init_step(before)  # Or its next use would skip data too.
+    return step
+
+
+def _split(callbacks: Any) -> tuple[AdaptiveModelCheckpoint, list[Any]]:
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    ours = [each for each in listed if isinstance(each, AdaptiveModelCheckpoint)]
+    if len(ours) != 1:
+        raise ArgumentError(
+            f"callbacks must hold one AdaptiveModelCheckpoint to resume from; it has {len(ours)}"
+        )
+    return ours[0], [each for each in listed if each is not ours[0]]
+
+
+def _checked_method(model: Any, epoch: object, dataset: Any, options: dict[str, Any]) -> Any:
+    """Mistakes are found here, before anything is loaded."""
+    if not isinstance(model, mindspore.Model):
+        raise wrong("model", "a mindspore.Model", model, of_type=True)
+    whole("epoch", epoch, "epochs")
+    if not isinstance(dataset, mindspore.dataset.Dataset):
+        raise wrong("train_dataset", "a mindspore.dataset.Dataset", dataset, of_type=True)
+    if "initial_epoch" in options:
+        raise ArgumentTypeError("train_or_resume chooses initial_epoch itself: leave it out")
+    method = model.fit if "valid_dataset" in options else model.train
+    try:
+        inspect.signature(method).bind(epoch, dataset, **options)
+    except TypeError as error:
+        raise ArgumentTypeError(f"Model.{method.__name__}: {error}") from None
+    return method
+
+
+def _epoch_length(dataset: Any, options: dict[str, Any]) -> tuple[bool, int]:
+    """Whether the data will be sunk, which on the CPU it never is; and the steps in an epoch."""
+    on_cpu = mindspore.get_context("device_target") == "CPU"
+    sinks, sink_size = options.get("dataset_sink_mode") and not on_cpu, options.get("sink_size", -1)
+    return bool(sinks), sink_size if sinks and sink_size > 0 else dataset.get_dataset_size()

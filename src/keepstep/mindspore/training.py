@@ -1,0 +1,227 @@
+"""One call of ``Model.train`` or ``fit``, as a launch of the engine."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mindspore
+
+from keepstep._arguments import wrong
+from keepstep._log import WarnOnce, warn
+from keepstep.engine.catalog import OWN_STEM
+from keepstep.engine.clock import Clock
+from keepstep.engine.entry import begin
+from keepstep.engine.home import RUN_SUFFIX, home_of
+from keepstep.engine.launch import Where
+from keepstep.engine.reader import Stored
+from keepstep.engine.recovery import ANEW
+from keepstep.engine.settings import Settings
+from keepstep.engine.snapshot import Encoded
+from keepstep.errors import ArgumentError
+from keepstep.format.leaves import Leaves
+from keepstep.format.manifest import is_native_name
+from keepstep.mindspore import files, private, workers
+from keepstep.mindspore.config import (
+    AdaptiveCheckpointConfig,
+    adaptive_policy,
+    fixed_policy,
+    keep_rule,
+)
+from keepstep.mindspore.exactness import Witness
+from keepstep.storage.local import LocalStorage
+
+GENERATOR = "generator"
+"""The key of the default generator's state, in a checkpoint's own file."""
+
+_MAX_FAILED_SAVES = 5
+_LONGEST_PREFIX = 200
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A callback's arguments, checked. A callable one is given MindSpore's callback parameters."""
+
+    prefix: str | Callable[[Any], str]
+    directory: str | Callable[[Any], str]
+    config: AdaptiveCheckpointConfig
+    clock: Clock
+    counted_from: dict[str, int]
+    """What ``append_info`` adds to ``epoch_num`` and ``step_num``, for those that it asks for."""
+
+    def network(self, trained: Any) -> Any:
+        """The one that is saved."""
+        return trained if self.config.saved_network is None else self.config.saved_network
+
+
+def checked_prefix(prefix: object) -> str:
+    if not isinstance(prefix, str) or not is_native_name(f"{prefix}{'-' * 50}.ckpt"):
+        accepted = f'a printable name of up to {_LONGEST_PREFIX} bytes without "/", or a function'
+        raise wrong("prefix", f"{accepted} that returns one", prefix)
+    return prefix
+
+
+class Training:
+    """Construct, ``attach``, then ``step`` and ``end_epoch`` as it goes, ``finish``, ``close``."""
+
+    def __init__(
+        self, plan: Plan, directory: str, trained: Any, restore: Callable[[Stored], None] | None
+    ) -> None:
+        """Without ``restore`` nothing is loaded, whatever the directory holds."""
+        self._plan = plan
+        self._directory = LocalStorage(directory).root
+        self._resumes = restore is not None
+        self._warn_once = WarnOnce()
+        self._witness = Witness()
+        self._params: Any = None
+        self._origin = self._counted = self._length = 0
+        self._boundary_waits = False
+        agreement = workers.agreement()
+        if plan.config.remove_redundancy and agreement is None:
+            raise ArgumentError("remove_redundancy needs several workers, and this job has one")
+        name = plan.prefix if isinstance(plan.prefix, str) else _name_of(plan.prefix)
+        self._suffix = workers.suffix(agreement, os.path.join(self._directory, name))
+        self.name = name + self._suffix
+        run = LocalStorage(os.path.join(self._directory, self.name + RUN_SUFFIX))
+        if home_of(run.root).root != self._directory:
+            raise ArgumentError(f"{self.name}{RUN_SUFFIX} in {directory} must not be a link")
+        settings = self._settings(files.has_tables(plan.network(trained)))
+        self._saves_at_end = settings.policy is not None
+        self.launch = begin(
+            run, settings, plan.clock, self._encode, _no_copy, restore or _no_restore, agreement
+        )
+        self.home = home_of(self.launch.storage.root).root
+        self.step_count = self._first_step = self.launch.resumed.step if self.launch.resumed else 0
+
+    @property
+    def is_attached(self) -> bool:
+        return self._params is not None
+
+    def attach(self, params: Any, counted: int) -> None:
+        """Take up the loop, whose ``cur_step_num`` was ``counted`` before its first step."""
+        self._params, self._counted = params, counted
+        sinks = params.dataset_sink_mode
+        self._length = params.batch_num if sinks else params.train_dataset.get_dataset_size()
+        # MindSpore counts steps from 0 even when it is given an initial_epoch.
+        self._origin = max(0, (params.cur_epoch_num - 1) * self._length - counted)
+        self.step_count = self._first_step = self._origin + counted
+        self.launch.start_at(self.step_count)
+        self.launch.between_steps()
+
+    def step(self) -> None:
+        """In sink mode, one call ends many steps."""
+        params = self._params
+        count, self._counted = params.cur_step_num - self._counted, params.cur_step_num
+        if count <= 0:
+            raise ArgumentError(
+                f"cur_step_num went from {params.cur_step_num - count} to {params.cur_step_num} "
+                "in one step. A callback may set it only in on_train_begin"
+            )
+        is_first = self.step_count == self._first_step
+        self.step_count += count
+        self._boundary_waits |= self.launch.step(self.step_count, count)
+        if is_first:
+            self._witness.start()
+            files.save_graph(params.train_network, self.launch.storage, self._graph_name())
+        # A resume cannot enter an epoch's tail, nor in sink mode its middle.
+        not_now = self._resumes and (params.dataset_sink_mode or not self._where()[2])
+        if self._boundary_waits and not not_now:
+            self._boundary()
+
+    def end_epoch(self) -> None:
+        self.launch.between_steps()
+        if self._boundary_waits:
+            self._boundary()
+
+    def finish(self) -> None:
+        unsaved = self.step_count not in (self._first_step, self.launch.saved_step)
+        self.launch.finish(self._where(), save=unsaved and self._saves_at_end)
+        private.end_gathering()
+
+    def close(self, error: BaseException | None) -> None:
+        self.launch.close(self.step_count, error)
+        self._params = None
+
+    def _boundary(self) -> None:
+        self._boundary_waits = False
+        self.launch.boundary(self._where(), before_tail=None if self._resumes else False)
+
+    def _where(self) -> Where:
+        epoch, batch = divmod(self.step_count, self._length or 1)
+        return self.step_count, epoch, batch > 0
+
+    def _settings(self, has_tables: bool) -> Settings:
+        config = self._plan.config
+        fixed, adaptive = fixed_policy(config), adaptive_policy(config)
+        if has_tables and config.async_save:
+            warn("a MapParameter cannot be copied, so training waits for each save")
+        settings = Settings.checked(
+            self._plan.clock,
+            every=adaptive or fixed,
+            keep=keep_rule(config),
+            config=None,
+            resume="auto",
+            deadline="auto",
+            # A later try would mix the tables of one step with the tensors of another.
+            max_failed_saves=1 if has_tables else _MAX_FAILED_SAVES,
+        )
+        return replace(
+            settings,
+            resume=settings.resume if self._resumes else ANEW,
+            first_policy=adaptive and fixed,
+            blocking=has_tables or not config.async_save,
+            lockstep=True,
+        )
+
+    def _encode(self) -> Encoded:
+        plan, params = self._plan, self._params
+        self._check_directory()
+        counts = {"epoch_num": params.cur_epoch_num, "step_num": params.cur_step_num}
+        appended = {
+            **(plan.config.append_dict or {}),
+            **{name: start + counts[name] for name, start in plan.counted_from.items()},
+        }
+        leaves = Leaves()
+        state = mindspore.get_rng_state().asnumpy()
+        leaves.add(leaves.new_file(OWN_STEM), GENERATOR, "uint8", state.shape, state)
+        network = plan.network(params.train_network)
+        native = files.add_native(leaves, network, appended, plan.config, self._file_names())
+        own = {"steps_per_epoch": self._length, "appended": [*appended], **self._witness.report()}
+        return Encoded({}, (own,), leaves, native)
+
+    def _prefix(self) -> str:
+        prefix = self._plan.prefix
+        return checked_prefix(prefix(self._params) if callable(prefix) else prefix) + self._suffix
+
+    def _graph_name(self) -> str:
+        return f"{self._prefix()}-graph.meta"
+
+    def _file_names(self) -> Callable[[int], str]:
+        """MindSpore's name; and its way round a file that is there already."""
+        params, prefix = self._params, self._prefix()
+        where = f"-{params.cur_epoch_num}_{(params.cur_step_num - 1) % params.batch_num + 1}"
+        rest = f"{'' if callable(self._plan.prefix) else where}.{self._plan.config.format}"
+        return lambda taken: prefix + (f"_{taken}" if taken else "") + rest
+
+    def _check_directory(self) -> None:
+        choose = self._plan.directory
+        if callable(choose) and LocalStorage(choose(self._params)).root != self._directory:
+            self._warn_once(
+                "the directory function has changed its answer. One training has one history "
+                f"and one rotation, so its files go on to {self.home}"
+            )
+
+
+def _name_of(function: object) -> str:
+    return re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
+
+
+def _no_copy(*_: object) -> None:
+    """All leaves are NumPy arrays, which the engine copies itself."""
+
+
+def _no_restore(stored: Stored) -> None:
+    raise AssertionError(f"{stored.where} was offered to a launch that begins anew")

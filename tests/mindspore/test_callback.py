@@ -1,0 +1,203 @@
+"""The options of ``CheckpointConfig``, and where the callback does better than MindSpore's own."""
+
+import errno
+import os
+import signal
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from keepstep import KeepstepError, checkpoints
+from keepstep.storage.local import LocalStorage
+from tests.support.commands import keepstep
+from tests.support.mindspore_server import JOBS, Lazy, call, forked, warnings
+
+api, jobs, ms = Lazy("keepstep.mindspore"), Lazy(JOBS), Lazy("mindspore")
+
+KEY = b"0123456789abcdef"
+
+
+def raw(path, **options):
+    """Each entry's type, shape and bytes."""
+    return {
+        name: x if isinstance(x, str) else (x.dtype, x.shape, x.get_bytes())
+        for name, x in ms.load_checkpoint(str(path), **options).items()
+    }
+
+
+@forked
+def test_with_each_option_it_writes_what_the_stock_callback_writes(tmp_path):
+    trained = jobs.model()
+    odd = {"half": ms.Tensor([1.5, 2], ms.bfloat16), "flag": True, "rate": 0.1, "note": "é"}
+    cases = [
+        ({}, {}),
+        ({"async_save": True}, {}),
+        ({"format": "safetensors"}, {"format": "safetensors"}),
+        ({"crc_check": True}, {"crc_check": True}),
+        ({"enc_key": KEY, "enc_mode": "AES-CBC"}, {"dec_key": KEY, "dec_mode": "AES-CBC"}),
+        ({"saved_network": trained.predict_network, "integrated_save": False}, {}),
+        ({"append_info": ["epoch_num", {"step_num": 100, **odd}]}, {}),
+        ({"save_checkpoint_steps": 0, "keep_checkpoint_max": 1}, {}),
+    ]
+    callbacks = []
+    for number, (options, _) in enumerate(cases):
+        options = {"save_checkpoint_steps": 3, "keep_checkpoint_max": 4, **options}
+        stock = ms.train.CheckpointConfig(**options)
+        callbacks.append(ms.train.ModelCheckpoint("p", f"{tmp_path}/stock{number}", stock))
+        callbacks.append(jobs.callback(tmp_path / f"ours{number}", **options))
+    trained.train(3, jobs.dataset(), callbacks=callbacks, initial_epoch=1)
+    for number, (_, reading) in enumerate(cases):
+        stock, ours = tmp_path / f"stock{number}", tmp_path / f"ours{number}"
+        assert jobs.names(ours, "p-*") == jobs.names(stock, "p-*")
+        for name in jobs.names(stock, "p-[0-9]*"):
+            assert raw(ours / name, **reading) == raw(stock / name, **reading)
+    assert [c.step for c in checkpoints(tmp_path / "ours0")] == [22, 25, 28, 30]
+    assert (tmp_path / "ours3/p-3_10.ckpt").read_bytes()[-17:-10] == b"crc_num"
+    assert b"moment1" not in (tmp_path / "ours4/p-3_10.ckpt").read_bytes()
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and warnings == []
+
+
+@forked
+def test_saving_and_keeping_by_time(tmp_path):
+    time = jobs.VirtualTime(step_time=10, write_time=0)
+    by_time = dict(save_checkpoint_steps=0, save_checkpoint_seconds=30)
+    saver = jobs.callback(
+        tmp_path, **by_time, keep_checkpoint_max=0, keep_checkpoint_per_n_minutes=2
+    )
+    jobs.model().train(3, jobs.dataset(), callbacks=[time.steps, saver])
+    assert time.saves == list(range(3, 31, 3))
+    assert [c.step for c in checkpoints(tmp_path)] == [3, 15, 27, 30]
+
+
+@pytest.mark.parametrize("how", [True, "process"])
+@forked
+def test_an_async_save_holds_its_own_step_while_training_goes_on(tmp_path, how):
+    trained, seen, go = jobs.model(), {}, threading.Event()
+    jobs.before_each_write(lambda path: go.wait())
+    saver = jobs.callback(tmp_path, async_save=how, save_checkpoint_steps=6)
+
+    def look(step):
+        seen[step] = jobs.weights(trained), saver.latest_ckpt_file_name
+        if step == 9:
+            go.set()
+
+    trained.train(1, jobs.dataset(), callbacks=[saver, jobs.Watch(look)])
+    assert jobs.loaded(tmp_path / "p-1_6.ckpt") == seen[6][0] != seen[9][0]
+    assert seen[9][1] == ""
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+@forked
+def test_a_failed_save_is_reported_and_costs_no_checkpoint(tmp_path, async_save):
+    writes = []
+
+    def fill_the_disk(path):
+        writes.append(path)
+        if len(writes) == 2 or len(writes) > 3:
+            open(path, "wb").close()
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    jobs.before_each_write(fill_the_disk)
+    saver = jobs.callback(tmp_path, async_save=async_save, keep_checkpoint_max=1)
+    with pytest.raises(KeepstepError, match=r"No space left.*in a row: 5"):
+        jobs.model().train(1, jobs.dataset(), callbacks=saver)
+    assert "could not save step 2" in warnings[0]
+    assert [path.name for path in tmp_path.rglob("*.ckpt")] == ["p-1_3.ckpt"]
+    assert jobs.loaded(saver.latest_ckpt_file_name)
+
+
+def test_training_anew_rotates_with_the_earlier_files_and_loads_none(tmp_path):
+    def held():
+        return [(c.series, c.step, c.path.parent == tmp_path) for c in checkpoints(tmp_path)]
+
+    options = dict(save_checkpoint_steps=10, keep_checkpoint_max=3)
+    first = call("plain", tmp_path, seed=1, epochs=3, **options).result
+    second = call("plain", tmp_path, seed=2, epochs=2, **options).result
+    assert second == call("plain", tmp_path / "apart", seed=2, epochs=2, **options).result
+    assert held() == [(0, 30, True), (1, 10, True), (1, 20, True)]
+    assert [call("loaded", c.path).result for c in checkpoints(tmp_path)[::2]] == [first, second]
+    third = call("plain", tmp_path, seed=3, **options).result
+    assert held() == [(1, 10, False), (1, 20, True), (2, 10, True)]
+    assert call("loaded", tmp_path / "p-1_10.ckpt").result == third
+    assert call("launch", tmp_path, **options).result["resumed"] == 10
+    assert held() == [(2, 10, True), (2, 20, True), (2, 30, True)]
+    assert keepstep("verify", tmp_path).code == 0
+
+
+@forked
+def test_one_callback_serves_train_then_eval_then_fit(tmp_path):
+    trained, saver = jobs.model(), jobs.callback(tmp_path, save_checkpoint_steps=10)
+    trained.train(1, jobs.dataset(), callbacks=saver)
+    first = jobs.weights(trained)
+    trained.eval(jobs.dataset(), callbacks=saver)
+    trained.fit(2, jobs.dataset(), jobs.dataset(13), callbacks=saver)
+    found = checkpoints(tmp_path)
+    assert [c.path.name for c in found] == ["p-1_10.ckpt", "p-1_10.ckpt", "p-2_10.ckpt"]
+    assert jobs.loaded(found[0].path) == first != jobs.loaded(found[1].path)
+    assert jobs.loaded(saver.latest_ckpt_file_name) == jobs.weights(trained)
+
+
+@forked
+def test_other_programs_files_stay_as_they_are(tmp_path):
+    theirs = {"p-1_10.ckpt": b"stock", "p-1_1.ckpt": b"older", "p-graph.meta": b"graph"}
+    for name, data in theirs.items():
+        (tmp_path / name).write_bytes(data)
+    savers = [jobs.callback(tmp_path, prefix, keep_checkpoint_max=1) for prefix in "pq"]
+    jobs.model().train(1, jobs.dataset(), callbacks=savers)
+    assert {name: (tmp_path / name).read_bytes() for name in theirs} == theirs
+    assert [c.path.name for c in checkpoints(tmp_path)] == ["p_1-1_10.ckpt", "q-1_10.ckpt"]
+    assert len(jobs.names(tmp_path)) == 4
+
+
+@forked
+def test_functions_for_the_prefix_and_the_directory(tmp_path):
+    saver = jobs.callback(
+        lambda params: f"{tmp_path}/epoch{params.cur_epoch_num}",
+        lambda params: f"at{params.cur_step_num}",
+        save_checkpoint_steps=6,
+        keep_checkpoint_max=3,
+    )
+    jobs.model().train(2, jobs.dataset(), callbacks=saver)
+    assert jobs.names(tmp_path / "epoch1") == ["at12.ckpt", "at18.ckpt", "at20.ckpt"]
+    assert len(warnings) == 1 and "changed its answer" in warnings[0]
+
+
+@forked
+def test_exception_save_and_a_redirected_launch_stay_in_the_folder_they_are_given(tmp_path):
+    from keepstep.mindspore import training
+
+    def elsewhere(storage, *rest, begin=training.begin):
+        return begin(LocalStorage(tmp_path / "scratch"), *rest)
+
+    saver = jobs.callback(tmp_path / "real", exception_save=True, save_checkpoint_steps=4)
+    with mock.patch.object(training, "begin", elsewhere), pytest.raises(jobs.Crash):
+        jobs.model().train(1, jobs.dataset(), callbacks=[saver, jobs.crash_at(6)])
+    assert jobs.names(tmp_path / "scratch") == ["p-1_4.ckpt", "p-1_6_breakpoint.ckpt"]
+    assert os.listdir(tmp_path / "real") == [] and len(os.listdir(tmp_path)) == 2
+
+
+@forked
+def test_a_diverged_network_does_not_rotate_the_last_healthy_one_out(tmp_path):
+    trained = jobs.model()
+    bias = trained.predict_network[-1].bias
+    spoil = jobs.Watch(lambda step: step == 4 and bias.set_data(ms.Tensor(np.full(2, np.nan, "f"))))
+    saver = jobs.callback(tmp_path, keep_checkpoint_max=1)
+    trained.train(1, jobs.dataset(), callbacks=[spoil, saver])
+    assert [(c.step, c.diverged) for c in checkpoints(tmp_path)] == [(3, False), (10, True)]
+    assert api.train_or_resume(jobs.model(), 1, jobs.dataset(), saver) == 3
+
+
+@forked
+def test_a_map_parameter_is_saved_while_training_waits(tmp_path):
+    from mindspore.experimental import MapParameter
+
+    holder = ms.nn.Cell()
+    keys, values = ms.Tensor([7], ms.int32), ms.Tensor([[1, 2]], ms.float32)
+    holder.table = MapParameter(key_tensor=keys, value_tensor=values)
+    saver = jobs.callback(tmp_path, saved_network=holder, async_save=True, save_checkpoint_steps=10)
+    jobs.model().train(1, jobs.dataset(), callbacks=saver)
+    ((keys, values, _),) = ms.load_checkpoint(saver.latest_ckpt_file_name).values()
+    assert (keys.tolist(), values.tolist()) == ([7], [[1, 2]])
+    assert "training waits" in warnings[0]
