@@ -11,6 +11,7 @@ from torch import nn
 from keepstep import Last
 from keepstep.torch import Run, save
 from tests.support.commands import keepstep
+from tests.support.native import save_steps
 from tests.support.runs import contents, flip
 
 
@@ -85,3 +86,23 @@ def test_ls_lists_what_it_can_and_fails_on_a_damaged_manifest(run):
     output = keepstep("ls", run, "--json")
     assert [c["step"] for c in output.json] == [2, 6]
     assert output.code == 1 and "step-000000004/manifest.json" in output.err
+
+
+def test_a_frameworks_directory_stands_for_the_runs_of_all_its_prefixes(tmp_path):
+    save_steps(tmp_path, 4, prefix="q")
+    save_steps(tmp_path, 1, 2)
+    save_steps(tmp_path, 2, anew=True)
+    names = ["q-4.ckpt", "p.keepstep/step-000000002/p-2.ckpt", "p-2.ckpt"]
+    assert [row.split()[-1] for row in keepstep("ls", tmp_path).out.splitlines()[1:]] == names
+    listed = keepstep("ls", tmp_path, "--json").json
+    assert [c["path"] for c in listed] == [str(tmp_path / name) for name in names]
+    for checkpoint in listed:
+        assert keepstep("ls", checkpoint["path"], "--json").json == [checkpoint]
+        assert keepstep("verify", checkpoint["path"]).code == 0
+    assert "checkpoints: 3, launch records: 3, problems: 0" in keepstep("verify", tmp_path).out
+
+    flip(tmp_path / "q-4.ckpt", 9)
+    blocked = "import sys; sys.modules.update(torch=None, mindspore=None); import keepstep.__main__"
+    command = [sys.executable, "-c", blocked, "verify", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "q-4.ckpt is damaged" in done.stdout

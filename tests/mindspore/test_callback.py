@@ -196,8 +196,13 @@ def test_a_map_parameter_is_saved_while_training_waits(tmp_path):
     holder = ms.nn.Cell()
     keys, values = ms.Tensor([7], ms.int32), ms.Tensor([[1, 2]], ms.float32)
     holder.table = MapParameter(key_tensor=keys, value_tensor=values)
-    saver = jobs.callback(tmp_path, saved_network=holder, async_save=True, save_checkpoint_steps=10)
+    # The CPU has no kernels for such a table, so its rows are supplied here.
+    rows = keys.asnumpy(), values.asnumpy(), np.zeros(1, np.int32), True
+    MapParameter.export_slice_data = export = mock.Mock(return_value=rows)
+    options = dict(async_save=True, incremental=True, save_checkpoint_steps=10)
+    saver = jobs.callback(tmp_path, saved_network=holder, **options)
     jobs.model().train(1, jobs.dataset(), callbacks=saver)
     ((keys, values, _),) = ms.load_checkpoint(saver.latest_ckpt_file_name).values()
     assert (keys.tolist(), values.tolist()) == ([7], [[1, 2]])
+    export.assert_called_once_with(True)
     assert "training waits" in warnings[0]

@@ -24,10 +24,11 @@ def test_two_workers_save_stop_and_resume_at_the_same_steps(tmp_path):
     command = [
         *(tools / "msrun", "--worker_num=2", "--local_worker_num=2", "--join=True"),
         *("--master_addr=127.0.0.1", f"--master_port={free_port()}", "--cluster_time_out=120"),
-        *(sys.executable, "-m", "tests.support.mindspore_workers", tmp_path),
+        *(ROOT / "tests/support/mindspore_workers.py", tmp_path),
     ]
     quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    with subprocess.Popen(command, cwd=tmp_path, env=environment(), **quiet) as msrun:
+    variables = {**environment(), "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
+    with subprocess.Popen(command, cwd=tmp_path, env=variables, **quiet) as msrun:
         try:
             msrun.wait(300)
         finally:
@@ -37,14 +38,13 @@ def test_two_workers_save_stop_and_resume_at_the_same_steps(tmp_path):
     first, second = (json.loads((tmp_path / f"rank{n}.json").read_text()) for n in range(2))
 
     # Only the second was signalled, and only the second then lost its newest file.
-    assert first["stopped"] == second["stopped"] and first["stopped"][0] == 143
-    assert 13 <= first["stopped"][1] == first["stopped"][2] <= 16
+    assert first["stopped"] == second["stopped"] == [143, 13, 13]
     assert first["resumed"] == second["resumed"] == 12 and first["exact"] and second["exact"]
 
     assert first["share"] and sorted(first["share"] + second["share"]) == sorted(first["all"])
 
     # Their clocks disagree on what a save costs.
-    assert first["saves"] == second["saves"] and 3 <= len(first["saves"]) <= 6
+    assert first["saves"] == second["saves"] == [1, 5, 9, 13, 17, 20]
     names = sorted(checkpoint.path.name for checkpoint in checkpoints(tmp_path / "shared"))
     assert names == ["p-2_10.ckpt", "p_rank1-2_10.ckpt"]
     assert keepstep("verify", tmp_path / "shared").code == 0

@@ -1,5 +1,6 @@
 """The interface that MindSpore's adaptive checkpoints were proposed with."""
 
+import itertools
 import math
 import os
 import sys
@@ -12,7 +13,7 @@ api, jobs, ms = Lazy("keepstep.mindspore"), Lazy(JOBS), Lazy("mindspore")
 
 
 def gaps(steps):
-    return [later - earlier for earlier, later in zip(steps, steps[1:], strict=False)]
+    return [later - earlier for earlier, later in itertools.pairwise(steps)]
 
 
 @forked

@@ -48,6 +48,16 @@ def test_killed_and_preempted_it_ends_with_the_bits_of_an_unbroken_run(tmp_path,
     assert again["latest"] == last.result["latest"] == str(checkpoints(tmp_path)[-1].path)
 
 
+@pytest.mark.parametrize("mode", ["GRAPH", "PYNATIVE"])
+@forked
+def test_a_model_that_has_trained_past_its_checkpoint_is_put_back(tmp_path, mode):
+    trained, saver = jobs.model(mode), jobs.callback(tmp_path, save_checkpoint_steps=7)
+    with pytest.raises(jobs.Crash):
+        api.train_or_resume(trained, 3, jobs.dataset(), [saver, jobs.Decay(), jobs.crash_at(13)])
+    assert api.train_or_resume(trained, 3, jobs.dataset(), [saver, jobs.Decay()]) == 7
+    assert jobs.weights(trained) == jobs.unbroken(mode)
+
+
 def test_a_kill_inside_a_write_leaves_the_only_checkpoint(tmp_path):
     options = dict(save_checkpoint_steps=7, keep_checkpoint_max=1)
     assert call("launch", tmp_path, die_in_write=2, **options).code == -signal.SIGKILL
@@ -120,6 +130,17 @@ def test_it_warns_of_each_thing_that_does_not_resume_exactly(tmp_path):
     launch(2, seed=None)
     causes = ["set_seed", "numpy.random", "from random", "Dropout", "RandomApply", "saved_network"]
     assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
+
+
+@forked
+def test_it_warns_of_files_it_has_no_record_of_and_of_an_epochs_end_that_is_lost(tmp_path):
+    (tmp_path / "q-7_10.ckpt").write_bytes(b"stock")
+    trained, saver = jobs.model(), jobs.callback(tmp_path, "q", save_checkpoint_steps=10)
+    assert api.train_or_resume(trained, 1, jobs.dataset(), saver) is None
+    trained.train(1, jobs.dataset(), callbacks=saver)
+    assert api.train_or_resume(trained, 2, jobs.dataset(), [saver, jobs.Decay()]) == 10
+    unknown, tail = warnings
+    assert "q-7_10.ckpt has no record" in unknown and "epoch's end" in tail
 
 
 @forked

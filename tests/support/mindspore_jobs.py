@@ -35,7 +35,7 @@ class Decay(ms.Callback):
 
     def on_train_epoch_end(self, run_context):
         rate = run_context.original_args().optimizer.learning_rate
-        rate.set_data(ms.Tensor(rate.asnumpy() * np.float32(0.5)))
+        ms.ops.assign(rate, ms.Tensor(rate.asnumpy() * np.float32(0.5)))
 
 
 class VirtualTime:

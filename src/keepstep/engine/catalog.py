@@ -6,6 +6,7 @@ import heapq
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from keepstep.engine import history, native
 from keepstep.engine.commit import PENDING
 from keepstep.engine.home import RUN_SUFFIX, Place
 from keepstep.engine.reader import read_manifest
-from keepstep.errors import CorruptCheckpointError, storage_errors
+from keepstep.errors import CorruptCheckpointError, StorageError, storage_errors
 from keepstep.format.layout import SUFFIX
 from keepstep.format.manifest import MANIFEST, Manifest
 from keepstep.storage.base import Storage
@@ -199,7 +200,8 @@ def set_aside(storage: Storage, folder: str, why: str) -> str:
     while new_name in taken:
         copies += 1
         new_name = f"{folder}-{why}-{copies}"
-    native.take_in(storage, folder, even_if_changed=True)
+    with suppress(StorageError):  # A manifest that cannot be read must not stop a rollback.
+        native.take_in(storage, folder, even_if_changed=True)
     storage.rename(folder, f"{SET_ASIDE}/{new_name}")
     return storage.locate(f"{SET_ASIDE}/{new_name}")
 

@@ -11,7 +11,7 @@ import numpy as np
 from keepstep._log import warn
 from keepstep.engine.home import Place
 from keepstep.engine.reader import read_manifest
-from keepstep.errors import CorruptCheckpointError
+from keepstep.errors import CorruptCheckpointError, UnsupportedCheckpointError
 from keepstep.format.hashing import BLOCK, digest
 from keepstep.format.manifest import NativeEntry
 from keepstep.storage.base import Storage, join
@@ -42,8 +42,8 @@ def clear_drafts(storage: Storage, folder: str) -> None:
 
 
 def entry_of(storage: Storage, folder: str) -> NativeEntry | None:
-    """None also if the manifest is damaged: nothing then shows which file is the checkpoint's."""
-    with suppress(CorruptCheckpointError):
+    """None also if the manifest is not understood: nothing then shows which file is its own."""
+    with suppress(CorruptCheckpointError, UnsupportedCheckpointError):
         return read_manifest(storage, folder).native
     return None
 

@@ -9,6 +9,8 @@ from typing import Any
 from mindspore.train import ModelCheckpoint
 
 from keepstep._arguments import wrong
+from keepstep._log import notice
+from keepstep.engine import catalog
 from keepstep.engine.clock import Clock
 from keepstep.engine.reader import Stored
 from keepstep.errors import ArgumentError
@@ -86,9 +88,15 @@ class _Hooks(ModelCheckpoint):
     def _open(
         self, directory: str, network: Any, restore: Callable[[Stored], None] | None
     ) -> Training:
-        self._last = self._training = Training(self._plan, directory, network, restore)
-        private.send_breakpoints_to(self, self._training.home, self._training.name)
-        return self._training
+        training = Training(self._plan, directory, network, restore)
+        is_first, self._last, self._training = self._last is None, training, training
+        private.send_breakpoints_to(self, training.home, training.name)
+        if is_first and restore is None and catalog.folders(training.launch.storage):
+            notice(
+                f"the earlier checkpoints in {training.home} are not loaded, and will rotate out "
+                "as new ones come. To go on from them, use train_or_resume"
+            )
+        return training
 
     def _close(self, error: BaseException | None) -> None:
         training, self._training = self._training, None

@@ -9,7 +9,7 @@ from typing import Any
 
 import mindspore
 import numpy as np
-from mindspore import Tensor
+from mindspore import Parameter, Tensor
 from mindspore.experimental import MapParameter
 from safetensors import SafetensorError
 
@@ -99,9 +99,12 @@ class _File:
         config = self.config
         spans = zip(self.forms.items(), image.layout.spans, strict=False)
         tensors = {name: _as_tensor(image.memory[a:b], *form) for (name, form), (a, b) in spans}
+        entries: Any = [{"name": name, "data": data} for name, data in tensors.items()]
+        if self.tables:  # MindSpore takes these only among other parameters.
+            entries = {name: Parameter(data) for name, data in tensors.items()} | self.tables
         try:
             mindspore.save_checkpoint(
-                [{"name": name, "data": data} for name, data in (tensors | self.tables).items()],
+                entries,
                 path,
                 append_dict=dict(self.texts),
                 enc_key=config.enc_key,

@@ -24,6 +24,8 @@ class Restorer:
         """The checkpoint that was loaded."""
         self.inexact: list[str] = []
         """Why training will not go on just as it would have."""
+        self.before_tail = False
+        """Whether it was saved after an epoch's last step, but before that epoch had ended."""
         self._config = plan.config
         self._trained = trained
         self._network = plan.network(trained)
@@ -47,23 +49,25 @@ class Restorer:
         entries = files.read(path, self._config)
         names = {parameter.name for parameter in self._network.get_parameters()}
         appended = {n: entries.pop(n) for n in own["appended"] if n in entries and n not in names}
-        self._check_fit(path, entries)
-        mindspore.load_param_into_net(self._network, entries, True, self._config.remove_redundancy)
+        self._load(path, entries)
         mindspore.set_rng_state(Tensor(generator))
         self._restore_appended(appended)
-        self.stored = stored
+        self.stored, self.before_tail = stored, own["before_tail"]
         self.inexact = list(exactness.causes(own, self._trained, self._network, self._dataset))
 
-    def _check_fit(self, path: str, entries: Mapping[str, Any]) -> None:
+    def _load(self, path: str, entries: dict[str, Any]) -> None:
+        network, shared_out = self._network, self._config.remove_redundancy
         mode = mindspore.get_auto_parallel_context("parallel_mode")
-        if mode in ("auto_parallel", "semi_auto_parallel") or self._network.parameter_layout_dict:
-            return  # Which slices belong here is for MindSpore to say.
-        live = {parameter.name: _form(parameter) for parameter in self._network.get_parameters()}
-        if self._config.remove_redundancy:  # The others come from other workers.
-            live = {name: form for name, form in live.items() if name in entries}
+        if shared_out or "auto_parallel" in mode or network.parameter_layout_dict:
+            # Which slices belong here, and which come from other workers, is for MindSpore to say.
+            mindspore.load_param_into_net(network, entries, True, shared_out)
+            return
+        live = {parameter.name: parameter for parameter in network.get_parameters()}
         saved = {name: _form(value) for name, value in entries.items()}
-        if found := compare("network", saved, live):
+        if found := compare("network", saved, {name: _form(p) for name, p in live.items()}):
             raise mismatch(path, found)
+        for name, parameter in live.items():
+            _put(parameter, entries[name])
 
     def _restore_appended(self, saved: Mapping[str, Any]) -> None:
         """Of what ``append_info`` holds, these two kinds change as training goes."""
@@ -71,7 +75,17 @@ class Restorer:
             if name in saved and isinstance(target, mindspore.Generator):
                 target.set_state(Tensor(saved[name].asnumpy()))
             elif name in saved and isinstance(target, Parameter):
-                target.set_data(saved[name].data)
+                _put(target, saved[name])
+
+
+def _put(parameter: Any, value: Any) -> None:
+    if isinstance(parameter, MapParameter):
+        parameter.import_data(value)
+    elif mindspore.get_context("mode") == mindspore.PYNATIVE_MODE and not parameter.has_init:
+        # An optimizer that has stepped in this mode goes on with the memory that set_data drops.
+        parameter.copy_(value)
+    else:
+        parameter.set_data(value.data)
 
 
 def _form(value: Any) -> Form | None:

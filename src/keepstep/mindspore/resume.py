@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,10 +11,13 @@ import mindspore
 
 from keepstep._arguments import whole, wrong
 from keepstep._log import notice, warn
+from keepstep.engine import catalog
+from keepstep.engine.home import home_of
 from keepstep.errors import ArgumentError, ArgumentTypeError
 from keepstep.mindspore import private
 from keepstep.mindspore.callback import AdaptiveModelCheckpoint
 from keepstep.mindspore.restore import Restorer
+from keepstep.storage.local import LocalStorage
 
 
 def train_or_resume(
@@ -50,6 +54,7 @@ def train_or_resume(
     with callback:
         training = callback._open(plan.directory, network, restorer.restore)
         if restorer.stored is None:
+            _warn_of_unknown_files(training.launch.storage, training.name)
             train(epoch, train_dataset, callbacks=[*others, callback], **options)
             return None
         step = training.step_count
@@ -61,6 +66,8 @@ def train_or_resume(
         if sinks and (skipped := -step % length):
             restorer.inexact.append(f"sink mode starts only on an epoch: {skipped} steps are lost")
             training.step_count += skipped
+        if restorer.before_tail and (others or "valid_dataset" in options):
+            restorer.inexact.append("Model.train saved before that epoch's end, which is not run")
         for cause in restorer.inexact:
             warn(f"the resume is not exact: {cause}")
         if (done := training.step_count // length) < epoch:
@@ -72,6 +79,16 @@ def train_or_resume(
             finally:
                 train_dataset.set_init_step(before)  # Or its next use would skip data too.
     return step
+
+
+def _warn_of_unknown_files(run: LocalStorage, prefix: str) -> None:
+    home, named = home_of(run.root), re.escape(prefix) + r"(_\d+)?-\d+_\d+\.(ckpt|safetensors)"
+    unknown = sorted(name for name in home.list("") if re.fullmatch(named, name))
+    if unknown and not catalog.folders(run):
+        warn(
+            f"training starts from step 0: {home.locate(unknown[-1])} has no record in {run.root}, "
+            "so it cannot be verified or resumed. It is left alone"
+        )
 
 
 def _split(callbacks: Any) -> tuple[AdaptiveModelCheckpoint, list[Any]]:

@@ -77,8 +77,8 @@ class Training:
         self._warn_once = WarnOnce()
         self._witness = Witness()
         self._params: Any = None
-        self._origin = self._counted = self._length = 0
-        self._boundary_waits = False
+        self._counted = self._length = 0
+        self._boundary_waits = self._sinks = self._before_tail = False
         agreement = workers.agreement()
         if plan.config.remove_redundancy and agreement is None:
             raise ArgumentError("remove_redundancy needs several workers, and this job has one")
@@ -103,35 +103,34 @@ class Training:
     def attach(self, params: Any, counted: int) -> None:
         """Take up the loop, whose ``cur_step_num`` was ``counted`` before its first step."""
         self._params, self._counted = params, counted
-        sinks = params.dataset_sink_mode
-        self._length = params.batch_num if sinks else params.train_dataset.get_dataset_size()
+        self._sinks = bool(params.get("dataset_sink_mode"))
+        # On the CPU, which never sinks, batch_num is the sink size all the same.
+        dataset = None if self._sinks else params.get("train_dataset")
+        self._length = params.batch_num if dataset is None else dataset.get_dataset_size()
         # MindSpore counts steps from 0 even when it is given an initial_epoch.
-        self._origin = max(0, (params.cur_epoch_num - 1) * self._length - counted)
-        self.step_count = self._first_step = self._origin + counted
+        earlier = (params.cur_epoch_num - 1) * self._length
+        self.step_count = self._first_step = max(earlier, counted)
         self.launch.start_at(self.step_count)
         self.launch.between_steps()
 
     def step(self) -> None:
         """In sink mode, one call ends many steps."""
         params = self._params
-        count, self._counted = params.cur_step_num - self._counted, params.cur_step_num
-        if count <= 0:
-            raise ArgumentError(
-                f"cur_step_num went from {params.cur_step_num - count} to {params.cur_step_num} "
-                "in one step. A callback may set it only in on_train_begin"
-            )
+        count, self._counted = max(1, params.cur_step_num - self._counted), params.cur_step_num
         is_first = self.step_count == self._first_step
         self.step_count += count
         self._boundary_waits |= self.launch.step(self.step_count, count)
         if is_first:
             self._witness.start()
             files.save_graph(params.train_network, self.launch.storage, self._graph_name())
+        self._before_tail = self.step_count % self._length == 0
         # A resume cannot enter an epoch's tail, nor in sink mode its middle.
-        not_now = self._resumes and (params.dataset_sink_mode or not self._where()[2])
+        not_now = self._resumes and (self._sinks or self._before_tail)
         if self._boundary_waits and not not_now:
             self._boundary()
 
     def end_epoch(self) -> None:
+        self._before_tail = False
         self.launch.between_steps()
         if self._boundary_waits:
             self._boundary()
@@ -147,7 +146,7 @@ class Training:
 
     def _boundary(self) -> None:
         self._boundary_waits = False
-        self.launch.boundary(self._where(), before_tail=None if self._resumes else False)
+        self.launch.boundary(self._where())
 
     def _where(self) -> Where:
         epoch, batch = divmod(self.step_count, self._length or 1)
@@ -189,7 +188,12 @@ class Training:
         leaves.add(leaves.new_file(OWN_STEM), GENERATOR, "uint8", state.shape, state)
         network = plan.network(params.train_network)
         native = files.add_native(leaves, network, appended, plan.config, self._file_names())
-        own = {"steps_per_epoch": self._length, "appended": [*appended], **self._witness.report()}
+        own = {
+            "steps_per_epoch": self._length,
+            "before_tail": self._before_tail,
+            "appended": list(appended),
+            **self._witness.report(),
+        }
         return Encoded({}, (own,), leaves, native)
 
     def _prefix(self) -> str:

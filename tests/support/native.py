@@ -1,0 +1,89 @@
+"""Launches whose checkpoints have a native file, written by a framework of three lines."""
+
+import os
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from keepstep import Last, checkpoints
+from keepstep.engine.catalog import OWN_STEM
+from keepstep.engine.clock import Clock
+from keepstep.engine.entry import begin
+from keepstep.engine.recovery import ANEW
+from keepstep.engine.settings import Settings
+from keepstep.engine.snapshot import Encoded, Native
+from keepstep.format.leaves import Leaves
+from keepstep.policy.retention import Retention
+from keepstep.storage import local
+
+
+def content(value):
+    return np.full(4, value, np.float32).tobytes()
+
+
+def _write_unsynced(image, path):
+    """Through the calls that ``tests.support.disks`` follows."""
+    descriptor = local.os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        local.os.pwrite(descriptor, image.memory[slice(*image.layout.spans[0])].tobytes(), 0)
+    finally:
+        local.os.close(descriptor)
+
+
+class Trainer:
+    """Its file ``<prefix>-<step>.ckpt`` holds ``content(value)``."""
+
+    def __init__(self, prefix):
+        self.step, self.value, self._prefix = 0, None, prefix
+
+    def save(self, step, value=None):
+        self.step, self.value = step, step if value is None else value
+        self.launch.request({})
+        self.launch.boundary((step, 0, True))
+
+    def encode(self):
+        leaves, name, step = Leaves(), self._prefix, self.step
+        leaves.add(leaves.new_file(OWN_STEM), "own", "uint8", (1,), np.zeros(1, np.uint8))
+        weights = np.frombuffer(content(self.value), np.float32)
+        leaves.add(leaves.new_file("net"), "w", "float32", (4,), weights, is_parameter=True)
+        native = Native("net", lambda n: f"{name}{n or ''}-{step}.ckpt", _write_unsynced)
+        return Encoded({}, (), leaves, native)
+
+    def restore(self, stored):
+        stored.verify()
+        self.step = stored.manifest.summary.step
+        self.value = np.fromfile(stored.native_path(), np.float32)[0]
+
+
+@contextmanager
+def training(home, keep=2, anew=False, prefix="p", agreement=None):
+    trainer = Trainer(prefix)
+    settings = Settings(None, Retention(Last(keep)), None, ANEW if anew else "auto", None, 5)
+    trainer.launch = begin(
+        local.LocalStorage(Path(home, f"{prefix}.keepstep")),
+        replace(settings, blocking=True, lockstep=True),
+        Clock(),
+        trainer.encode,
+        lambda image, leaves: None,
+        trainer.restore,
+        agreement,
+    )
+    try:
+        yield trainer
+        trainer.launch.finish((trainer.step, 0, True), save=False)
+    finally:
+        trainer.launch.close(trainer.step, None)
+
+
+def save_steps(home, *steps, value=None, **options):
+    with training(home, **options) as trainer:
+        for step in steps:
+            trainer.save(step, value)
+
+
+def listed(home):
+    """Each checkpoint's file, from ``home``, and the value in it."""
+    paths = [checkpoint.path for checkpoint in checkpoints(home)]
+    return [(str(path.relative_to(home)), np.fromfile(path, np.float32)[0]) for path in paths]
