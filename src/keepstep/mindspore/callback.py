@@ -14,7 +14,7 @@ from keepstep.engine import catalog
 from keepstep.engine.clock import Clock
 from keepstep.engine.reader import Stored
 from keepstep.errors import ArgumentError
-from keepstep.mindspore import private
+from keepstep.mindspore import data_workers, private
 from keepstep.mindspore.config import AdaptiveCheckpointConfig, fixed_policy
 from keepstep.mindspore.training import Plan, Training, checked_prefix
 from keepstep.storage.local import LocalStorage
@@ -36,11 +36,13 @@ class _Hooks(ModelCheckpoint):
 
     def __enter__(self) -> Any:
         self._depth += 1  # fit enters its callbacks once more, around each validation.
+        data_workers.shelter(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._depth -= 1
         if not self._depth:
+            data_workers.release(self)
             self._close(error)
 
     def begin(self, run_context: Any) -> None:

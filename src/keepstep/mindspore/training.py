@@ -24,7 +24,7 @@ from keepstep.engine.snapshot import Encoded
 from keepstep.errors import ArgumentError
 from keepstep.format.leaves import Leaves
 from keepstep.format.manifest import is_native_name
-from keepstep.mindspore import files, private, workers
+from keepstep.mindspore import data_workers, files, private, workers
 from keepstep.mindspore.config import (
     AdaptiveCheckpointConfig,
     adaptive_policy,
@@ -77,10 +77,12 @@ class Training:
         self._warn_once = WarnOnce()
         self._witness = Witness()
         self._params: Any = None
-        self._counted = self._length = 0
+        self._counted = self._length = self._epoch = 0
+        """``cur_step_num`` at the last step, the steps in an epoch, and that step's epoch."""
         self._boundary_waits = self._sinks = self._before_tail = False
         agreement = workers.agreement()
-        if plan.config.remove_redundancy and agreement is None:
+        self._is_alone = agreement is None
+        if plan.config.remove_redundancy and self._is_alone:
             raise ArgumentError("remove_redundancy needs several workers, and this job has one")
         name = plan.prefix if isinstance(plan.prefix, str) else _name_of(plan.prefix)
         self._suffix = workers.suffix(agreement, os.path.join(self._directory, name))
@@ -117,6 +119,7 @@ class Training:
         """In sink mode, one call ends many steps."""
         params = self._params
         count, self._counted = max(1, params.cur_step_num - self._counted), params.cur_step_num
+        self._epoch = params.cur_epoch_num
         is_first = self.step_count == self._first_step
         self.step_count += count
         self._boundary_waits |= self.launch.step(self.step_count, count)
@@ -141,8 +144,20 @@ class Training:
         private.end_gathering()
 
     def close(self, error: BaseException | None) -> None:
-        self.launch.close(self.step_count, error)
-        self._params = None
+        try:
+            if self._can_still_save() and data_workers.raised(error):
+                self._boundary()  # The signal has ended the dataset's workers too.
+        except BaseException as stop:
+            error = stop
+            raise
+        finally:
+            self._params = None
+            self.launch.close(self.step_count, error)
+
+    def _can_still_save(self) -> bool:
+        """Other workers, which got their data, would be in the next step by now."""
+        has_stepped = self.step_count > self._first_step
+        return self.launch.signalled and self._is_alone and has_stepped and not self._before_tail
 
     def _boundary(self) -> None:
         self._boundary_waits = False
@@ -178,7 +193,7 @@ class Training:
     def _encode(self) -> Encoded:
         plan, params = self._plan, self._params
         self._check_directory()
-        counts = {"epoch_num": params.cur_epoch_num, "step_num": params.cur_step_num}
+        counts = {"epoch_num": self._epoch, "step_num": self._counted}
         appended = {
             **(plan.config.append_dict or {}),
             **{name: start + counts[name] for name, start in plan.counted_from.items()},
@@ -205,8 +220,8 @@ class Training:
 
     def _file_names(self) -> Callable[[int], str]:
         """MindSpore's name; and its way round a file that is there already."""
-        params, prefix = self._params, self._prefix()
-        where = f"-{params.cur_epoch_num}_{(params.cur_step_num - 1) % params.batch_num + 1}"
+        prefix = self._prefix()
+        where = f"-{self._epoch}_{(self._counted - 1) % self._params.batch_num + 1}"
         rest = f"{'' if callable(self._plan.prefix) else where}.{self._plan.config.format}"
         return lambda taken: prefix + (f"_{taken}" if taken else "") + rest
 
