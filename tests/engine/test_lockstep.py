@@ -91,12 +91,15 @@ def test_the_last_common_checkpoint_outlives_one_ranks_failures(tmp_path):
     assert resumed(tmp_path) == [1, 1]
 
 
-def test_at_the_end_each_keeps_only_what_the_rule_wants(tmp_path):
+def test_once_both_have_a_checkpoint_each_keeps_only_what_the_rule_wants(tmp_path):
     save_steps(tmp_path / "0", 7)
 
     def train(rank, agreement):
-        save_steps(tmp_path / str(rank), 1, 2, keep=1, anew=True, agreement=agreement)
+        with training(tmp_path / str(rank), 1, anew=True, agreement=agreement) as trainer:
+            trainer.save(1)
+            trainer.save(2)
+            return steps_in(tmp_path / str(rank))
 
-    assert [future.result() for future in on_both(train)] == [None, None]
+    assert [future.result() for future in on_both(train)] == [[2], [2]]
     assert listed(tmp_path / "0") == listed(tmp_path / "1") == [("p-2.ckpt", 2)]
     assert resumed(tmp_path) == [2, 2]

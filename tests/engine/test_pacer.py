@@ -176,3 +176,17 @@ def test_a_policy_that_gives_no_interval_is_named(answer):
 
     with pytest.raises(ValueError, match=r"Odd\.interval\(\) must be a whole number of steps"):
         Job(Odd()).train(1)
+
+
+def test_steps_that_end_together_are_timed_and_charged_one_by_one():
+    time = VirtualTime()
+    pacer = Pacer(Overhead(percent=10), time.clock, Timings())
+    for _ in range(8):
+        time.now += 100
+        pacer.step(100)
+    pacer.saved(stall=2)
+    time.now += 107
+    pacer.step(100)
+    pacer.written(50)
+    assert (pacer.timings().step_time, pacer.timings().save_cost) == (1, pytest.approx(2 + 7))
+    assert pacer.longest_step() == pytest.approx(107)

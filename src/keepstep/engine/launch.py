@@ -34,9 +34,6 @@ from keepstep.storage.lock import FolderLock
 Where = tuple[int, int, bool]
 """Steps done, epochs done, and whether the next epoch has had a step."""
 
-_ASSUMED_BYTES_PER_SECOND = 100e6
-_SECONDS_TO_EXIT = 1.0
-
 _launched_in: set[int] = set()
 
 
@@ -204,7 +201,7 @@ class Launch:
         if self._agree(where[0], False, save)[1]:
             self._save(where, "end", last=True)
         self._saver.wait()
-        self._hold.release()
+        self._hold.move()
         if self._agree(where[0], self.signalled, False)[0]:
             raise self._preempted(where[0])
 
@@ -290,13 +287,8 @@ class Launch:
         """The last moment, on the clock, at which going on to another boundary is safe."""
         if self._settings.end_time is None:
             return math.inf
-        timings = self._pacer.timings()
-        write = timings.write_time or self._saver.size / _ASSUMED_BYTES_PER_SECOND
-        wait = max(self._pacer.longest_step(), timings.longest_gap * gap_ahead)
-        # Two writes, as one may be under way; and half as much again for bad luck.
-        needed = 1.5 * (wait + (timings.stall or 0) + 2 * write)
         left = self._settings.end_time - self._clock.unix()
-        return self._clock.now() + left - needed - _SECONDS_TO_EXIT
+        return self._clock.now() + left - self._pacer.seconds_to_stop(self._saver.size, gap_ahead)
 
     def _must_stop(self, gap_ahead: bool) -> bool:
         return self.signalled or self._stop_time(gap_ahead) <= self._clock.now()
@@ -304,7 +296,7 @@ class Launch:
     def _stop(self, where: Where) -> None:
         self._save(where, "preemption" if self._signals.received else "deadline", last=True)
         self._saver.wait()
-        self._hold.release()
+        self._hold.move()
         raise self._preempted(where[0])
 
     def _preempted(self, step: int) -> Preempted:

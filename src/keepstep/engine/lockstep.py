@@ -55,16 +55,14 @@ class Hold:
             writer.held = catalog.point(present[-1])
 
     def move(self) -> None:
-        if self._ranks is not None:
-            newest = self._writer.newest
-            own = None if newest is None else (newest.series, newest.step)
-            if len(set(self._ranks.share(_offer(own)))) == 1 and own is not None:
-                self._writer.held = own
-
-    def release(self) -> None:
-        """After the last save: remove what was kept only for the other ranks' sake."""
-        if self._ranks is not None:
-            self.move()
+        """Hold a later checkpoint if all now have it, and remove what was kept for their sake."""
+        if self._ranks is None:
+            return
+        newest = self._writer.newest
+        own = None if newest is None else (newest.series, newest.step)
+        all_have_it = len(set(self._ranks.share(_offer(own)))) == 1
+        if all_have_it and own not in (None, self._writer.held):
+            self._writer.held = own
             self._writer.prune()
 
 

@@ -23,6 +23,8 @@ _UNMEASURED_COST = 1e-6
 """Told to the policy until a save is measured: it brings that first save early."""
 _SAVES_PER_PROBE = 16
 _PROBE_STEPS = 3
+_ASSUMED_BYTES_PER_SECOND = 100e6
+_SECONDS_TO_EXIT = 1.0
 
 
 @dataclass(frozen=True)
@@ -198,6 +200,14 @@ class Pacer:
         overlapped = self._overlap[-1] if self._overlap else 0.0
         longest = max(self._quiet.longest_recent(), self._busy.longest_recent(), overlapped)
         return self._stride * longest
+
+    def seconds_to_stop(self, size: int, gap_ahead: bool) -> float:
+        """Enough to reach one more boundary, save ``size`` bytes there, and exit."""
+        timings = self.timings()
+        write = timings.write_time or size / _ASSUMED_BYTES_PER_SECOND
+        wait = max(self.longest_step(), timings.longest_gap * gap_ahead)
+        # Two writes, as one may be under way; and half as much again for bad luck.
+        return 1.5 * (wait + (timings.stall or 0) + 2 * write) + _SECONDS_TO_EXIT
 
     def _steps_left(
         self, policy: BoundedPolicy, interval: int, step: int, conditions: Conditions

@@ -72,7 +72,7 @@ class Writer:
         self._start(lambda: self._write(snapshot))
 
     def prune(self) -> None:
-        """For when ``held`` has moved on, and no write is to follow."""
+        """For when ``held`` has moved on."""
         self._start(self._prune)
         self.join()
 
