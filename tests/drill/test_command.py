@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from keepstep.drill.processes import family
-from keepstep.engine.drill_log import VARIABLE
+from keepstep.engine.drilled.log import VARIABLE
 from keepstep.errors import KeepstepError
 from keepstep.torch import Run
 from tests.drill.scripts import write

@@ -2,7 +2,7 @@
 
 from keepstep.drill.compare import Reference, first_real, harmless
 from keepstep.drill.trace import Batch, Point, Trace
-from keepstep.engine.drill_log import Name, Place
+from keepstep.engine.drilled.log import Name, Place
 
 WEIGHTS = Name(True, "module", "net", "weight")
 TOTAL = Name(True, "vars", "vars", "total")

@@ -2,6 +2,7 @@
 
 import pickle
 import signal
+from itertools import pairwise
 from unittest import mock
 
 import lightning as L
@@ -89,7 +90,7 @@ def test_the_interval_follows_the_policy_and_leaves_validation_out(tmp_path, pol
         attach(trainer, tmp_path, every=policy, keep=Last(99))
         trainer.fit(Timed(), DataLoader(Noisy(180), batch_size=2))
     steps = steps_in(tmp_path)
-    assert [b - a for a, b in zip(steps[1:-2], steps[2:-1], strict=True)] == [interval] * 3
+    assert [b - a for a, b in pairwise(steps[1:-1])] == [interval] * 3
 
 
 def test_best_is_fed_from_logged_metrics_and_only_with_their_weights(tmp_path, warned):
@@ -145,7 +146,15 @@ def test_a_file_that_lightning_would_pick_by_itself_does_not_outrank_the_run(tmp
     own = stock.ModelCheckpoint(tmp_path, rescue.filename)
     fit(callbacks=[own], enable_checkpointing=True, max_epochs=1)
     fit(tmp_path / "run", max_steps=9)
-    assert fit(tmp_path / "run", callbacks=[rescue], enable_checkpointing=True, default_root_dir=tmp_path) == fit()
+    assert (
+        fit(
+            tmp_path / "run",
+            callbacks=[rescue],
+            enable_checkpointing=True,
+            default_root_dir=tmp_path,
+        )
+        == fit()
+    )
 
 
 def test_damage_falls_back_loudly_and_is_never_a_fresh_start(tmp_path, warned):

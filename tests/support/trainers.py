@@ -12,7 +12,6 @@ import threading
 import warnings
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
-
 from unittest import mock
 
 from keepstep import Every

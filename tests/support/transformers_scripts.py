@@ -106,9 +106,7 @@ def make_model(width=8, adapters=None):
     return peft.get_peft_model(model, settings[adapters]())
 
 
-def make_trainer(
-    job, kind=Trainer, model=None, data="map", hooks=(), stop_at=None, **arguments
-):
+def make_trainer(job, kind=Trainer, model=None, data="map", hooks=(), stop_at=None, **arguments):
     transformers.logging.set_verbosity_error()
     defaults = dict(
         output_dir=arguments.get("output_dir") or tempfile.gettempdir(),

@@ -67,8 +67,8 @@ def test_the_interval_follows_the_policy(tmp_path, policy, interval):
 def test_best_is_fed_from_the_logs(tmp_path, warned):
     result = train(tmp_path, dict(every=None, keep=[Best("eval_loss", "max"), Best("accuracy")]))
     worst = max((log["eval_loss"], log["step"]) for log in result["logs"] if "eval_loss" in log)
-    assert [(c.metrics["eval_loss"], c.step) for c in checkpoints(tmp_path)][0] == worst
-    assert len(checkpoints(tmp_path)) == 2
+    best, last = checkpoints(tmp_path)
+    assert (best.metrics["eval_loss"], best.step) == worst and last.step == 10
     (warning,) = warned()
     assert "Best('accuracy'), but so far the run has logged" in warning and "eval_loss" in warning
 

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-
 import typer
 
+from keepstep.cli.diff import diff
+from keepstep.cli.drill import drill
+from keepstep.cli.export import export
+from keepstep.cli.ls import ls
 from keepstep.cli.output import fail
+from keepstep.cli.show import show
+from keepstep.cli.verify import verify
 from keepstep.errors import KeepstepError
 
 _app = typer.Typer(
-    help="Inspect keepstep's runs and checkpoints. Every command is safe beside a live run.",
+    help="Inspect, convert and test checkpoints. Every command is safe beside a live run.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _module in pkgutil.iter_modules(__path__):
-    if _command := vars(importlib.import_module(f"{__name__}.{_module.name}")).get(_module.name):
-        _app.command()(_command)
+for _command in (ls, show, verify, diff, export, drill):
+    _app.command()(_command)
 
 
 def main() -> None:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from keepstep.drill.processes import POLL_SECONDS, Process, Start, family, kill_all
 from keepstep.drill.trace import Trace
-from keepstep.engine.drill import SHOW_STACK
-from keepstep.engine.drill_log import VARIABLE, Orders, Place
+from keepstep.engine.drilled.launch import SHOW_STACK
+from keepstep.engine.drilled.log import VARIABLE, Orders, Place
 
 _STACK = "Stack (most recent call first)"
 _TAIL_LINES = 20

@@ -9,7 +9,7 @@ from keepstep.drill.compare import Difference, Reference, Values
 from keepstep.drill.symptoms import contrast, title
 from keepstep.drill.trace import Trace
 from keepstep.drill.verdict import Cause, listed
-from keepstep.engine.drill_log import Name
+from keepstep.engine.drilled.log import Name
 
 TRAINED = ("optimizer", "scheduler", "scaler", "module")
 """Kinds of object that exist to be trained or to steer training."""

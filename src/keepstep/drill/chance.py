@@ -8,7 +8,7 @@ from keepstep.drill.causes import is_plain, set_up, wholes
 from keepstep.drill.compare import Difference, Reference
 from keepstep.drill.symptoms import title
 from keepstep.drill.verdict import Cause
-from keepstep.engine.drill_log import TEXT, Name
+from keepstep.engine.drilled.log import TEXT, Name
 
 _SEEDS = {"python": "random.seed(0)", "numpy": "numpy.random.seed(0)"}
 _KERNELS = Cause(

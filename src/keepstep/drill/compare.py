@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from keepstep.drill.trace import Batch, Point, Trace
-from keepstep.engine.drill_log import TENSOR, Name, Place
+from keepstep.engine.drilled.log import TENSOR, Name, Place
 
 Values = dict[Name, tuple[str | None, str | None]]
 """For each name, its value in the unbroken launch and in the other. None if it had none."""

@@ -14,7 +14,7 @@ from keepstep.drill.kills import Kill, choose_kills
 from keepstep.drill.processes import Start, undisturbed
 from keepstep.drill.trace import Trace
 from keepstep.drill.verdict import Cause, Differing, Finding, Verdict
-from keepstep.engine.drill_log import Name
+from keepstep.engine.drilled.log import Name
 
 
 def conduct(

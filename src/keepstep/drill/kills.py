@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from keepstep.drill.trace import Point
-from keepstep.engine.drill_log import Place
+from keepstep.engine.drilled.log import Place
 
 MID, LAST, TAIL = "mid-epoch", "on an epoch's last batch", "after an epoch's tail"
 BETWEEN = "between steps"

@@ -10,7 +10,7 @@ from keepstep.drill.compare import GENERATORS, Difference, Reference
 from keepstep.drill.kills import TAIL, Kill, possible_kills
 from keepstep.drill.symptoms import title, titles
 from keepstep.drill.verdict import listed
-from keepstep.engine.drill_log import Name
+from keepstep.engine.drilled.log import Name
 
 HASH_SEED = "PYTHONHASHSEED"
 

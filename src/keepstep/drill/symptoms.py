@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from keepstep.drill.compare import Difference, Reference, Values, spell
 from keepstep.drill.verdict import Differing, listed
-from keepstep.engine.drill_log import Name
+from keepstep.engine.drilled.log import Name
 
 _GLOBAL = {"python": "Python", "numpy": "NumPy"}
 _ORDER = {"rng": 0, "generator": 1, "module": 3, "tensor": 3, "vars": 5}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keepstep.engine.drill_log import Name, Place, Prints
+from keepstep.engine.drilled.log import Name, Place, Prints
 
 
 class Batch(NamedTuple):

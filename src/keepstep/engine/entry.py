@@ -8,8 +8,8 @@ from collections.abc import Callable
 from keepstep.cluster.agreement import Agreement
 from keepstep.engine.arena import CopyIn
 from keepstep.engine.clock import Clock
-from keepstep.engine.drill import begin_drilled
-from keepstep.engine.drill_log import VARIABLE, Orders
+from keepstep.engine.drilled.launch import begin_drilled
+from keepstep.engine.drilled.log import VARIABLE, Orders
 from keepstep.engine.launch import Launch
 from keepstep.engine.reader import Stored
 from keepstep.engine.settings import Settings

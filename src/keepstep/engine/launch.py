@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 
-from keepstep._log import WarnOnce, notice, warn
+from keepstep._log import notice, warn
 from keepstep.cluster.agreement import LONGEST_LEASE, Agreement, Vote
 from keepstep.cluster.signals import StopSignals
 from keepstep.engine import recovery
@@ -65,11 +65,9 @@ class Launch:
         self._pid = os.getpid()
         self._attention = True
         self._request: dict[str, float] | None = None
-        self._warn_once = WarnOnce()
         self._signals = StopSignals(self._attend)
         self._stepped = False
         self._stopped = False
-        self._had_metrics = False
         ranks = agreement if settings.lockstep else None
         with storage_errors(f"cannot use {storage.root} as a run's directory"), ExitStack() as undo:
             if not storage.list(""):  # A launch that is refused leaves no folder behind.
@@ -85,7 +83,6 @@ class Launch:
             self._hold = Hold(storage, ranks, writer)
             self._heartbeat = Heartbeat(storage, clock, self._entered, record)
             undo.pop_all()
-        self._unscored = set(settings.retention.metrics)
         self._first_step = 0
         self.saved_step = record.durable_step
         """Of the last snapshot, which may not be durable yet."""
@@ -114,12 +111,6 @@ class Launch:
     def request(self, metrics: Mapping[str, float]) -> None:
         self._request = {**(self._request or {}), **metrics}
         self._attention = True
-        self._unscored.difference_update(metrics)
-        for name in self._unscored if metrics else ():
-            self._warn_once(
-                f"keep has Best({name!r}), but run.save() was given only {sorted(metrics)}"
-            )
-        self._had_metrics |= bool(metrics)
 
     @property
     def requested(self) -> bool:
@@ -195,9 +186,6 @@ class Launch:
         """The last boundary. A signal that came too late for the others still ends the process."""
         if self._stopped:
             return
-        if self._stepped and self._unscored and not self._had_metrics and self.resumed is None:
-            name = min(self._unscored)
-            self._warn_once(f"keep has Best({name!r}), but run.save() was never given metrics")
         if self._agree(where[0], False, save)[1]:
             self._save(where, "end", last=True)
         self._saver.wait()

@@ -23,7 +23,6 @@ from keepstep.torch import optimizers
 from keepstep.torch.state import kind_of
 from keepstep.torch.tensors import TorchEncoder, is_dense, read_value
 from keepstep.trainers.outputs import drafted
-from keepstep.trainers.patching import Patches
 from keepstep.trainers.session import check_framework
 
 FRAMEWORK = "lightning"
@@ -44,9 +43,7 @@ def encode(checkpoint: dict[str, Any], module: torch.nn.Module, live: Sequence[A
     states = checkpoint.pop("optimizer_states", ())
     for index, (optimizer, state) in enumerate(zip(live, states, strict=False)):
         if optimizers.is_standard(optimizer) and isinstance(state, dict) and state:
-            with Patches() as patches:
-                patches.wrap(optimizer, "state_dict", lambda _, state=state: state)
-                state = optimizers.export(optimizer, names)
+            state = optimizers.export(optimizer, state, names)
         parts[optimizer_name(index)] = kind_of(optimizer), type(optimizer).__name__, state
     parts["trainer"] = "value", "dict", _with_plain_hyperparameters(checkpoint)
     leaves, objects = Leaves(), {}

@@ -76,7 +76,7 @@ class Fit(Patches):
         }
 
     def read(self, stored: Stored) -> None:
-        self._restoring = Restoring(self._internals, stored)
+        self._restoring = Restoring(self._internals, stored, self._session.config)
 
     # Setting up
 
@@ -96,7 +96,6 @@ class Fit(Patches):
             return
         self._heads = dict(session.saved["heads"])
         self._mid_epoch = session.stored.manifest.summary.mid_epoch
-        self._restoring.hints = session.changes
         self._restoring.load_modules()
 
     def _load_training(self, load: Method) -> None:

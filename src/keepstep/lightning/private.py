@@ -227,7 +227,7 @@ class Internals:
 
 @contextmanager
 def iterating_over(combined: Any, stand_ins: list[Any]) -> Iterator[None]:
-    """Only a CombinedLoader's passes see the ``stand_ins``: users and callbacks keep the loaders."""
+    """Only a CombinedLoader's passes see ``stand_ins``: users and callbacks keep the loaders."""
     kind = type(combined)
 
     def iterate(combined: Any) -> Any:

@@ -9,7 +9,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from keepstep.engine.reader import Stored
-from keepstep.format.compare import Difference, Form, compare, mismatch
+from keepstep.errors import MismatchError
+from keepstep.format.compare import Config, Difference, Form, compare, mismatch
+from keepstep.format.config import config_changes
 from keepstep.lightning import contents
 from keepstep.lightning.private import Internals
 from keepstep.torch import optimizers, private
@@ -22,8 +24,8 @@ _WAY_ON = "To start another training from its weights, load them and give a new 
 class Restoring:
     """Hooks that run again on a resume may change what was restored. Then it is loaded again."""
 
-    def __init__(self, internals: Internals, stored: Stored) -> None:
-        self.hints: list[str] = []
+    def __init__(self, internals: Internals, stored: Stored, config: Config) -> None:
+        self._config = config
         self._internals = internals
         self._trainer = internals.trainer
         self._stored = stored
@@ -46,6 +48,10 @@ class Restoring:
         if self._as_loaded != [self._hash_modules(), self._hash_optimizers()]:
             self.load_modules()
             self.load_training(self._internals.load_optimizers)
+
+    def _mismatch(self, found: list[Difference]) -> MismatchError:
+        old, new = self._stored.manifest.summary.config, self._config
+        return mismatch(self._stored.where, found, [*config_changes(old, new), _WAY_ON], old, new)
 
     def _hash_modules(self) -> str:
         trainer = self._trainer
@@ -73,7 +79,7 @@ class Restoring:
             saved = {key: form for key, form in saved.items() if key in live}
             live = {key: live[key] for key in saved}
         if found := compare("model", saved, live):
-            raise mismatch(self._stored.where, found, [*self.hints, _WAY_ON])
+            raise self._mismatch(found)
         load(checkpoint, strict=strict)
 
     def _load_optimizers(self, load: Any, checkpoint: Mapping[str, Any]) -> None:
@@ -100,7 +106,7 @@ class Restoring:
                 )
                 found += differences
         if found:
-            raise mismatch(self._stored.where, found, [*self.hints, _WAY_ON])
+            raise self._mismatch(found)
         if len(orders) < len(live):
             load(checkpoint)
             return

@@ -204,6 +204,7 @@ class Training:
         network = plan.network(params.train_network)
         native = files.add_native(leaves, network, appended, plan.config, self._file_names())
         own = {
+            "framework": "mindspore",
             "steps_per_epoch": self._length,
             "before_tail": self._before_tail,
             "appended": list(appended),

@@ -41,9 +41,10 @@ def first_names(parameters: Mapping[str, torch.Tensor]) -> dict[int, str]:
     return {id(parameter): name for name, parameter in reversed(list(parameters.items()))}
 
 
-def export(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
-    """A state dict that ``load_state_dict`` still accepts, with names in place of indices."""
-    packed = optimizer.state_dict()
+def export(
+    optimizer: Optimizer, packed: Mapping[str, Any], names: Mapping[int, str]
+) -> dict[str, Any]:
+    """Its state dict ``packed``, with names in place of indices. ``load_state_dict`` takes that."""
     renamed, forms = {}, {}
     for group, live in zip(packed["param_groups"], optimizer.param_groups, strict=True):
         for index, parameter in zip(group["params"], live["params"], strict=True):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from keepstep.errors import CorruptCheckpointError
-from keepstep.format.decode import MALFORMED
+from keepstep.format.decode import MALFORMED, members
 from keepstep.format.source import Source
 from keepstep.torch.position import Position
 from keepstep.torch.rng import Generators
@@ -19,7 +19,8 @@ from keepstep.torch.tensors import read_value
 
 def read(stored: Source) -> dict[str, Any]:
     """All but ``vars`` and ``gradients``, which are read anew each time they are put back."""
-    if not stored.manifest.ranks:
+    ranks = stored.manifest.ranks
+    if not ranks or "framework" in (members(ranks[0]) or ()):  # That place is in another loop.
         return {}
     with _as_damage(stored):
         saved = dict(read_value(stored, stored.manifest.ranks[0]))

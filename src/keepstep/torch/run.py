@@ -17,6 +17,7 @@ from keepstep.cluster.deadline import Deadline
 from keepstep.engine.catalog import OWN_STEM
 from keepstep.engine.clock import Clock
 from keepstep.engine.entry import begin
+from keepstep.engine.scores import Scores
 from keepstep.engine.settings import Settings, checked_metrics
 from keepstep.engine.snapshot import Encoded
 from keepstep.errors import KeepstepError
@@ -99,6 +100,7 @@ class Run:
             deadline=deadline,
             max_failed_saves=max_failed_saves,
         )
+        self._scores = Scores(self._settings.retention.metrics)
         self._vars: dict[Any, Any] = {}
         self._var_names: set[Any] = set()
         self._stage = "new"
@@ -180,7 +182,10 @@ class Run:
     def save(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Ask for a checkpoint at the next boundary. ``Best`` chooses by its ``metrics``."""
         self._entered("save")
-        self._launch.request(checked_metrics(metrics))
+        self._launch.request(checked := checked_metrics(metrics))
+        if checked:
+            self._scores.note(checked)
+            self._scores.warn_of_missing(f"run.save() was given only {sorted(checked)}")
 
     def wait(self) -> None:
         """Return when every checkpoint already taken is durable; raise if one cannot be."""
@@ -269,6 +274,8 @@ class Run:
                 "an optimizer has stepped, but no step was marked, so only the end is saved. "
                 "Loop over run.epochs(), run.batches() or run.steps(), or call run.tick()"
             )
+        if self._launch.resumed is None and self._loop.step > (self._resumed_from or 0):
+            self._scores.warn_of_missing("run.save() was never given metrics")
         if self._loop.replaying and not as_restored:
             as_restored = self._resumer.is_unchanged()
         saved_here = as_restored and self._launch.resumed is not None

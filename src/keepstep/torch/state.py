@@ -97,7 +97,7 @@ def encode(state: State) -> Encoded:
             encoder = TorchEncoder(leaves, shared, shared=True)
         encoder.parameters = addresses
         if kind == "optimizer":
-            content = optimizers.export(value, names)
+            content = optimizers.export(value, value.state_dict(), names)
         elif kind == "generator":
             content = rng.get_state(value)
         else:

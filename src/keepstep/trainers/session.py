@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -13,8 +13,10 @@ from keepstep.engine.entry import begin
 from keepstep.engine.launch import Launch, Where
 from keepstep.engine.reader import Stored
 from keepstep.engine.recovery import committed_folders, read_newest
+from keepstep.engine.scores import Scores
+from keepstep.engine.settings import checked_metrics
 from keepstep.engine.snapshot import Encoded
-from keepstep.errors import KeepstepError
+from keepstep.errors import ArgumentError, KeepstepError
 from keepstep.format.config import config_changes, plain_config
 from keepstep.storage.base import Storage
 from keepstep.storage.local import LocalStorage
@@ -30,7 +32,6 @@ from keepstep.trainers.attachment import Attachment, as_own
 from keepstep.trainers.follower import Follower
 from keepstep.trainers.loaders import Tracked
 from keepstep.trainers.ranks import Ranks
-from keepstep.trainers.scores import Scores
 
 
 class Adapter(Protocol):
@@ -85,7 +86,7 @@ class Session(ExitStack):
         """Choose and read the checkpoint. ``given`` is the one that the user named, if any."""
         self.ranks = ranks = Ranks(world_size)
         self.callback(ranks.close)
-        self._config = plain_config(config)
+        self.config = plain_config(config)
         self._elsewhere = given is not None
         if ranks.agreement is None or not ranks.rank:
             self._lead(as_own(given))
@@ -128,8 +129,16 @@ class Session(ExitStack):
 
     def score(self, metrics: Mapping[str, Any], complete: bool) -> None:
         """``metrics`` describe the weights as they are now. ``complete`` if no others exist."""
-        if not self.ranks.rank and (scored := self._scores.wanted(metrics, complete)):
-            self.launch.request(scored)
+        scores = self._scores
+        if self.ranks.rank or not scores.wanted:
+            return
+        scores.note(metrics)
+        if complete:
+            logged = ", ".join(sorted(scores.seen)) or "nothing"
+            scores.warn_of_missing(f"so far the run has logged {logged}")
+        for name, value in metrics.items() if scores.wanted & metrics.keys() else ():
+            with suppress(ArgumentError):  # Frameworks log other things than numbers too.
+                self.launch.request(checked_metrics({name: value}))
 
     def boundary(self, where: Where, *, last: bool = False) -> None:
         if last:
@@ -142,7 +151,7 @@ class Session(ExitStack):
 
     def _lead(self, given: LocalStorage | None) -> None:
         attachment, ranks = self._attachment, self.ranks
-        settings = replace(attachment.settings, config=self._config)
+        settings = replace(attachment.settings, config=self.config)
         if self._elsewhere and settings.resume != "never":
             settings = replace(settings, resume="auto")
         try:
@@ -205,7 +214,7 @@ class Session(ExitStack):
         self.saved = self._part["trainer"]
         if rank >= len(parts):  # Two ranks must not draw the same numbers.
             self._part["rng"] = {}
-        self.changes = config_changes(stored.manifest.summary.config, self._config)
+        self.changes = config_changes(stored.manifest.summary.config, self.config)
 
     def _announce(self, stored: Stored, where: Where) -> None:
         place = f"in epoch {where[1]}" if where[2] else f"before epoch {where[1]}"

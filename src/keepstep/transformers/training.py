@@ -145,7 +145,8 @@ class Training(Patches):
         if (stored := self._stored) is not None:
             extra = stored.manifest.objects.keys() - {*state, pretrained.RECIPE}
             known = [Difference(name, "in the checkpoint, but not here") for name in sorted(extra)]
-            restore(stored, state, growing=["optimizer"], known=known, hints=session.changes)
+            hints, config = session.changes, session.config
+            restore(stored, state, growing=["optimizer"], known=known, hints=hints, config=config)
             if session.saved["base"] != self._base:
                 session.inexact("the frozen base model is not the one the adapters were trained on")
         handler = trainer.callback_handler

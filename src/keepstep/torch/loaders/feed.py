@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from keepstep.torch import private
-from keepstep.torch.drill_probe import watched
+from keepstep.torch.drilled.probe import watched
 from keepstep.torch.loaders.belongings import Belongings
 from keepstep.torch.loaders.fingerprint import fingerprint
 from keepstep.torch.loaders.hooks import start_quietly

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.engine import drill
-from keepstep.engine.drill_log import Name, Prints
-from keepstep.engine.drill_prints import combined, saved_prints
+from keepstep.engine.drilled import launch as drill
+from keepstep.engine.drilled.log import Name, Prints
+from keepstep.engine.drilled.prints import combined, saved_prints
 from keepstep.engine.snapshot import Encoded
 from keepstep.torch import rng
-from keepstep.torch.drill_outside import Saved, outside_prints
-from keepstep.torch.drill_values import fields_of, of_value
+from keepstep.torch.drilled.outside import Saved, outside_prints
+from keepstep.torch.drilled.values import fields_of, of_value
 from keepstep.torch.memory import bytes_of
 from keepstep.torch.tensors import is_dense
 

@@ -26,10 +26,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset, Sampler
 
-from keepstep.engine.drill_log import Name, Prints
-from keepstep.engine.drill_prints import combined
+import keepstep
+from keepstep.engine.drilled.log import Name, Prints
+from keepstep.engine.drilled.prints import combined
 from keepstep.torch import rng
-from keepstep.torch.drill_values import NUMBERS, fields_of, of_value
+from keepstep.torch.drilled.values import NUMBERS, fields_of, of_value
 from keepstep.torch.optimizers import parameters_of
 from keepstep.torch.tensors import is_dense
 
@@ -42,7 +43,7 @@ _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _CLOSED = (ModuleType, logging.Logger, logging.Handler)
 _LIBRARIES = (
     os.path.join(sysconfig.get_path("stdlib"), ""),
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
+    os.path.join(keepstep.__path__[0], ""),
     "<frozen",
 )
 

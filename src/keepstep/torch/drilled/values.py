@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from keepstep.engine.drill_log import TEXT
-from keepstep.engine.drill_prints import combined, hashed
+from keepstep.engine.drilled.log import TEXT
+from keepstep.engine.drilled.prints import combined, hashed
 from keepstep.torch import rng
 from keepstep.torch.memory import bytes_of, plain_mode
 from keepstep.torch.tensors import is_dense

@@ -17,7 +17,7 @@ from keepstep._log import log
 from keepstep.cluster.agreement import Agreement
 from keepstep.engine.arena import CopyIn
 from keepstep.engine.clock import Clock
-from keepstep.engine.drill_log import Orders, Place, Prints, Recorder
+from keepstep.engine.drilled.log import Orders, Place, Prints, Recorder
 from keepstep.engine.launch import Launch, Where
 from keepstep.engine.reader import Stored
 from keepstep.engine.settings import Settings

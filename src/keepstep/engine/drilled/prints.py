@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from keepstep.engine.drill_log import TENSOR, Name, Prints
+from keepstep.engine.drilled.log import TENSOR, Name, Prints
 from keepstep.engine.snapshot import Encoded
 from keepstep.format.dtypes import Bytes
 from keepstep.format.encode import Node
