@@ -112,6 +112,43 @@ def test_a_metric_that_is_never_logged_is_warned_of_with_those_that_are(tmp_path
     ]
 
 
+def test_best_is_fed_from_an_epoch_that_max_steps_cuts_short(tmp_path):
+    result = fit(tmp_path, dict(every=None, keep=Best("loss_epoch", n=9)), max_steps=8)
+    scores = [(c.step, c.metrics["loss_epoch"]) for c in checkpoints(tmp_path)]
+    assert scores == [(6, result["history"][1][2][0]), (8, result["history"][2][2][0])]
+    assert fit(tmp_path) == fit()
+
+
+@pytest.mark.parametrize("finder", [stock.LearningRateFinder, stock.BatchSizeFinder])
+def test_a_finder_has_its_turn_once(tmp_path, finder):
+    def found(*args, **options):
+        made = finder(num_training_steps=3) if "Rate" in finder.__name__ else finder(max_trials=1)
+        own = dict(net=scripts.OwnData, data="own", default_root_dir=tmp_path)
+        return fit(*args, callbacks=[made], **own, **options)
+
+    found(tmp_path / "run", max_epochs=1)
+    assert found(tmp_path / "run") == found()
+
+
+def test_weight_averaging_with_batch_norm_ends_with_the_same_weights_each_time(tmp_path):
+    options = dict(net=scripts.OneSchedule, callbacks=["swa"], max_epochs=3)
+    fit(tmp_path, max_steps=15, **options)
+    for _ in range(2):
+        assert fit(tmp_path, **options)["weights"] == fit(**options)["weights"]
+
+
+def test_a_fit_whose_time_is_up_takes_no_more_steps(tmp_path):
+    positions = [fit(tmp_path, max_time={"microseconds": 1})["position"] for _ in range(2)]
+    assert positions == [[1, 1], [1, 1]]
+
+
+def test_a_second_training_in_one_directory_and_pruning_are_warned_of(tmp_path, warned):
+    fit(tmp_path, max_steps=1)
+    fit(tmp_path, max_steps=1, callbacks=[stock.ModelPruning("l1_unstructured", amount=0.1)])
+    pruning, second = warned()
+    assert "ModelPruning" in pruning and "attach another directory" in second
+
+
 def test_it_gets_along_with_model_checkpoint(tmp_path):
     def with_own(folder, *args, **options):
         own = stock.ModelCheckpoint(tmp_path / folder, monitor="val", save_top_k=2)

@@ -20,6 +20,8 @@ CASES = {
     ),
     "a limit on batches": dict(limit_train_batches=4, workers=2, persistent=True),
     "max_steps inside an epoch": dict(max_steps=9, max_epochs=-1),
+    "a schedule that counts the steps": dict(net=scripts.OneCycle, workers=1),
+    "loaders that hooks make and change": dict(net=scripts.OwnData, data="own"),
     "a plateau scheduler": dict(net=scripts.Plateau, val_check_interval=4, max_epochs=3),
     "hooks that change the state": dict(net=scripts.BusyHooks),
     "manual optimization": dict(net=scripts.Manual, stride=2),

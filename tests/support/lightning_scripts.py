@@ -18,13 +18,13 @@ QUIET = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=
 
 class Noisy(Dataset):
     def __init__(self, size):
-        self.size = size
+        self.size, self.shift = size, 0
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        return torch.arange(4.0) * index / 10 + noise()
+        return torch.arange(4.0) * index / 10 + noise() + self.shift
 
 
 class Stream(IterableDataset):
@@ -137,6 +137,9 @@ class Remade(Net):
 
     order = torch.Generator().manual_seed(1)
 
+    def val_dataloader(self):
+        return DataLoader(torch.randn(4, 4), batch_size=2)
+
     def train_dataloader(self):
         picked = torch.randperm(20)[: 6 + 2 * self.current_epoch].tolist()
         subset = torch.utils.data.Subset(Noisy(20), picked)
@@ -147,6 +150,35 @@ class OneSchedule(Net):
     def configure_optimizers(self):
         optimizers, schedulers = super().configure_optimizers()
         return optimizers, schedulers[1:]
+
+
+class OneCycle(Net):
+    def configure_optimizers(self):
+        optimizer, steps = (
+            torch.optim.AdamW(self.parameters()),
+            self.trainer.estimated_stepping_batches,
+        )
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=steps)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class OwnData(Net):
+    """Its validation set is drawn at random, and each epoch's head changes its training set."""
+
+    batch_size = 2
+
+    def setup(self, stage):
+        self.data = Noisy(12)
+        assert self.trainer.estimated_stepping_batches
+
+    def train_dataloader(self):
+        return DataLoader(self.data, self.batch_size, shuffle=True, num_workers=1)
+
+    def val_dataloader(self):
+        return DataLoader(torch.randn(4, 4), batch_size=2)
+
+    def on_train_epoch_start(self):
+        self.data.shift = self.current_epoch + 1
 
 
 class Points(L.Callback):
@@ -177,6 +209,7 @@ CALLBACKS = {
     "stopping": lambda: stock.EarlyStopping("val", mode="max", patience=2),
     "ema": stock.WeightAveraging,
     "swa": lambda: stock.StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None),
+    "finder": lambda: stock.LearningRateFinder(num_training_steps=2),
     "unfreeze": lambda: stock.BackboneFinetuning(1),
     "accumulation": lambda: stock.GradientAccumulationScheduler({0: 1, 1: 2}),
 }
@@ -198,7 +231,7 @@ def make_loaders(data, workers, persistent, batch_size):
         "long": lambda: DataLoader(Noisy(200), **options),
         "own": lambda: None,
     }[data]()
-    return train, DataLoader(Noisy(4), **options)
+    return train, None if data == "own" else DataLoader(Noisy(4), **options)
 
 
 def make_trainer(job, callbacks=(), stop_at=None, accumulate=1, **options):

@@ -96,11 +96,12 @@ def launch_ranks(script, options, directory=None, end_at=None, by=signal.SIGKILL
         for rank in range(ranks)
     ]
     children = [SERVER.start(_main, script, job, options) for job in jobs]
-    children[0].finish()
-    for child in children[1:]:
-        if children[0].code == -signal.SIGKILL:
+    try:
+        if children[0].finish().code != -signal.SIGKILL:
+            children[1].finish()
+    finally:  # Also after a time-out, or pytest would wait for them as it exits.
+        for child in children:
             child.signal_group(signal.SIGKILL)
-        child.finish()
     return children
 
 

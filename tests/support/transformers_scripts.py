@@ -65,7 +65,7 @@ class BusyHooks(TrainerCallback):
         model.transformer.ln_f.weight.data *= 0.9
 
     def on_epoch_begin(self, args, state, control, model, **_):
-        self.scale = 1 + noise() / 100
+        self.scale = 1 + noise() / 100 + state.epoch / 50 + state.global_step / 100
         model.transformer.ln_f.bias.data += self.offset
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):

@@ -73,6 +73,29 @@ def test_best_is_fed_from_the_logs(tmp_path, warned):
     assert "Best('accuracy'), but so far the run has logged" in warning and "eval_loss" in warning
 
 
+def test_best_is_fed_from_an_epoch_that_max_steps_cuts_short(tmp_path, warned):
+    keep = [Best("eval_loss"), Best("loss")]
+    options = dict(max_steps=3, eval_strategy="epoch", eval_on_start=True)
+    result = train(tmp_path, dict(every=None, keep=keep), **options)
+    (last,) = checkpoints(tmp_path)
+    assert last.metrics["eval_loss"] == result["logs"][-2]["eval_loss"]
+    assert last.metrics["loss"] == result["logs"][-3]["loss"] and warned() == []
+
+
+def test_a_batch_size_that_was_found_is_kept(tmp_path, warned):
+    class Tight(transformers.Trainer):
+        def training_step(self, model, inputs, *args):
+            if len(inputs["labels"]) > 3:
+                raise RuntimeError("CUDA out of memory.")
+            sizes.append(len(inputs["labels"]))
+            return super().training_step(model, inputs, *args)
+
+    options, sizes = dict(kind=Tight, auto_find_batch_size=True, per_device_train_batch_size=4), []
+    train(tmp_path, stop_at=3, **options)
+    train(tmp_path, **options)
+    assert sizes == [3, 3, 3, 1] * 2 and warned() == []
+
+
 def test_it_gets_along_with_the_trainers_own_checkpoints_and_best_model(tmp_path):
     def with_own(folder, *args, **options):
         own = dict(save_strategy="steps", save_steps=4, save_total_limit=1)
@@ -166,6 +189,25 @@ def test_with_adapters_the_base_is_not_stored_and_the_export_opens(tmp_path, ada
     opened = peft.PeftModel.from_pretrained(scripts.make_model(), tmp_path / "out")
     tokens = torch.arange(6)[None]
     assert torch.equal(opened(tokens).logits, trainer.model.eval()(tokens).logits)
+
+
+def test_resized_embeddings_are_saved_and_exported_with_the_adapters(tmp_path):
+    def resized():
+        base = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "base")
+        base.resize_token_embeddings(40, mean_resizing=False)
+        return base
+
+    scripts.make_model().save_pretrained(tmp_path / "base")
+    embeddings = []
+    for steps in (1, 2):
+        torch.manual_seed(steps)
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2)
+        model = peft.get_peft_model(resized(), lora)
+        embeddings.append(bits(model.get_input_embeddings()))
+        scripts.make_trainer(InProcess(tmp_path / "run"), model=model, max_steps=steps).train()
+    export(tmp_path / "run", tmp_path / "out")
+    opened = peft.PeftModel.from_pretrained(resized(), tmp_path / "out")
+    assert bits(opened) == bits(model) and bits(opened.get_input_embeddings()) == embeddings[0]
 
 
 def test_another_base_under_the_adapters_is_warned_of(tmp_path, warned):

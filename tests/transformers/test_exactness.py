@@ -24,6 +24,7 @@ CASES = {
         eval_on_start=True,
         num_train_epochs=3,
     ),
+    "logging by epoch and a limit inside one": dict(logging_strategy="epoch", max_steps=7),
     "hooks that change the state": dict(hooks=["busy"]),
     "early stopping": dict(
         hooks=["stopping"], metric_for_best_model="loss", greater_is_better=True, max_steps=40

@@ -3,10 +3,11 @@
 import signal
 
 import pytest
+from transformers import TrainerCallback
 
-from keepstep import Last, checkpoints
+from keepstep import Best, Last, checkpoints
 from tests.support.trainers import assert_exact_on_ranks, launch, launch_ranks
-from tests.support.transformers_scripts import train
+from tests.support.transformers_scripts import make_trainer, train
 
 
 def test_a_signal_to_the_whole_job_finishes_the_evaluation_and_saves(tmp_path):
@@ -30,6 +31,22 @@ def test_a_signal_to_the_whole_job_finishes_the_evaluation_and_saves(tmp_path):
 )
 def test_two_ranks_resume_exactly(tmp_path, options):
     assert_exact_on_ranks(train, tmp_path, [("step", 3), ("step", 4), ("step", 5)], **options)
+
+
+def log_on_the_first_rank(job):
+    class Logs(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.is_world_process_zero:
+                trainer.log({"score": 1 / state.global_step})
+
+    trainer = make_trainer(job, max_steps=40, eval_strategy="no", logging_strategy="no")
+    trainer.add_callback(Logs())
+    return trainer.train().global_step
+
+
+def test_what_one_rank_alone_logs_does_not_set_the_ranks_apart(tmp_path):
+    ranks = launch_ranks(log_on_the_first_rank, {}, tmp_path, every=None, keep=Best("score"))
+    assert [rank.result for rank in ranks] == [40, 40]
 
 
 def test_a_signal_to_one_rank_stops_both_at_one_step(tmp_path):

@@ -67,14 +67,14 @@ class _Runner:
         self._trainer = trainer
         self._attachment = attachment
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, model: Any, ckpt_path: Any = None, **options: Any) -> Any:
         trainer, internals = self._trainer, Internals(self._trainer)
         if trainer.state.fn == "fit" and not trainer.fast_dev_run and not internals.is_tuning:
-            with Fit(internals, self._attachment):
-                return internals.run(*args, **kwargs)
+            with Fit(internals, self._attachment, ckpt_path):
+                return internals.run(model, ckpt_path, **options)
         with Patches() as patches:
             patches.wrap(trainer.strategy, "load_checkpoint", _load_any)
-            return internals.run(*args, **kwargs)
+            return internals.run(model, ckpt_path, **options)
 
 
 def _load_any(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,14 +15,16 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TESTED = "2.6"
 
 HOOKS = {
+    "join_ranks": "strategy.setup_environment",
     "load_modules": "_checkpoint_connector._restore_modules_and_callbacks",
     "load_training": "_checkpoint_connector.restore_training_state",
     "signals": "_signal_connector.register_signal_handlers",
     "stage": "_run_stage",
     "sanity_check": "_run_sanity_check",
     "run": "fit_loop.run",
-    "make_loaders": "fit_loop.setup_data",
-    "loaders_made": "fit_loop._load_combined_loader_states",
+    "make_train": "fit_loop.setup_data",
+    "make_validation": "fit_loop.epoch_loop.val_loop.setup_data",
+    "train_made": "fit_loop._load_combined_loader_states",
     "train_start": "fit_loop.on_run_start",
     "epoch_start": "fit_loop.on_advance_start",
     "epoch_end": "fit_loop.on_advance_end",
@@ -50,6 +52,7 @@ _NAMES = (
     "_checkpoint_connector.dump_checkpoint",
     "fit_loop._combined_loader",
     "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
     "fit_loop._data_fetcher",
     "fit_loop._resuming_from_checkpoint",
     "fit_loop.on_iteration_done",
@@ -106,7 +109,7 @@ class Internals:
         """Whether ``path`` is a file that Lightning resumes from without being asked to."""
         rescue = self.package.callbacks.OnExceptionCheckpoint
         own = [each.ckpt_path for each in self.trainer.callbacks if isinstance(each, rescue)]
-        return path in (*own, self._connector._hpc_resume_path)
+        return path is not None and path in (*own, self._connector._hpc_resume_path)
 
     # Checkpoints
 
@@ -145,6 +148,11 @@ class Internals:
                 loop.on_iteration_done()
         self._epoch_loop.on_iteration_done()
 
+    def uncount_epoch_start(self) -> None:
+        progress = self._loop.epoch_progress
+        for counts in (progress.total, progress.current):
+            counts.ready, counts.started = counts.ready - 1, counts.started - 1
+
     def run_what_is_left(self, mid_epoch: bool) -> None:
         """For a fit that has no step left, which Lightning would not begin."""
         loop = self._loop
@@ -158,20 +166,32 @@ class Internals:
 
     # Loaders
 
-    @property
-    def combined_loader(self) -> Any:
-        return self._loop._combined_loader
+    def combined_loader(self, stage: str) -> Any:
+        return (self._loop if stage == "train" else self._epoch_loop.val_loop)._combined_loader
+
+    def make_loaders(self, stage: str) -> None:
+        if stage == "train":
+            self._loop.setup_data()
+            return
+        self.trainer.validating = True
+        self._epoch_loop.val_loop.setup_data()
+        self.trainer.training = True
 
     @property
-    def validation_loader(self) -> Any:
-        return self._epoch_loop.val_loop._combined_loader
+    def validation_made_at(self) -> float:
+        """The epoch from which the next reload of the validation loaders is counted."""
+        return float(self._epoch_loop.val_loop._last_val_dl_reload_epoch)
+
+    @validation_made_at.setter
+    def validation_made_at(self, epoch: float) -> None:
+        self._epoch_loop.val_loop._last_val_dl_reload_epoch = epoch
 
     @property
     def batches_ahead(self) -> int:
         return len(getattr(self._loop._data_fetcher, "batches", ()))
 
     def export_fetching(self) -> dict[str, Any]:
-        iterator = self.combined_loader._iterator
+        iterator = self._loop._combined_loader._iterator
         cycle = {k: v for k, v in vars(iterator).items() if k in ("_idx", "_consumed")}
         return {"fetched": self._loop._data_fetcher.fetched, "cycle": cycle}
 
@@ -180,9 +200,20 @@ class Internals:
         progress, fetcher = self._epoch_loop.batch_progress.current, self._loop._data_fetcher
         progress.increment_by(moved_by)
         iter(fetcher)
-        vars(self.combined_loader._iterator).update(saved["cycle"])
+        vars(self._loop._combined_loader._iterator).update(saved["cycle"])
         fetcher.fetched = saved["fetched"] + moved_by - progress.ready  # The loop adds it again.
         self._loop._resuming_from_checkpoint = True  # And would begin another pass.
+
+    # Lightning's own callbacks
+
+    def set_batch_size(self, finder: Any, size: int | None) -> None:
+        parsing = self.package.utilities.parsing
+        parsing.lightning_setattr(self.trainer.lightning_module, finder._batch_arg_name, size)
+        finder.optimal_batch_size = size
+
+    def ready_to_end(self, averaging: Any) -> None:
+        """Its last hook reads what its last epoch has set, which a resume may not run."""
+        averaging._accumulate_grad_batches = self.trainer.accumulate_grad_batches
 
     # What self.log has gathered
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -32,6 +33,8 @@ from keepstep.trainers.attachment import Attachment, as_own
 from keepstep.trainers.follower import Follower
 from keepstep.trainers.loaders import Tracked
 from keepstep.trainers.ranks import Ranks
+
+_finished_here: set[tuple[int, str]] = set()
 
 
 class Adapter(Protocol):
@@ -108,15 +111,15 @@ class Session(ExitStack):
         self._loaders[name].follow(loader, reads_ahead)
         return self._loaders[name]
 
-    def start_at(self, where: Where) -> None:
-        """Everything is restored, and the first step comes next."""
+    def start_at(self, where: Where, has_work: bool) -> None:
+        """Everything is restored, and the first step comes next if there is one."""
         self._step = step = where[0]
         if self._elsewhere:
             self._leave_line(step)
         if self.stored is not None:
             self.rng.set(self._part["rng"])
             if not self.ranks.rank:
-                self._announce(self.stored, where)
+                self._announce(self.stored, where, has_work)
         self.launch.start_at(step)
         self.launch.between_steps()
 
@@ -129,20 +132,31 @@ class Session(ExitStack):
 
     def score(self, metrics: Mapping[str, Any], complete: bool) -> None:
         """``metrics`` describe the weights as they are now. ``complete`` if no others exist."""
-        scores = self._scores
+        if numbers := self._wanted(metrics, complete):
+            self.launch.request(numbers)
+
+    def score_last(self, metrics: Mapping[str, Any]) -> None:
+        """For those that are logged after the last boundary, of the same weights."""
+        if (numbers := self._wanted(metrics, complete=False)) and isinstance(self.launch, Launch):
+            self.launch.rescore(numbers)
+
+    def _wanted(self, metrics: Mapping[str, Any], complete: bool) -> dict[str, float]:
+        scores, numbers = self._scores, {}
         if self.ranks.rank or not scores.wanted:
-            return
+            return {}
         scores.note(metrics)
         if complete:
             logged = ", ".join(sorted(scores.seen)) or "nothing"
             scores.warn_of_missing(f"so far the run has logged {logged}")
         for name, value in metrics.items() if scores.wanted & metrics.keys() else ():
             with suppress(ArgumentError):  # Frameworks log other things than numbers too.
-                self.launch.request(checked_metrics({name: value}))
+                numbers |= checked_metrics({name: value})
+        return numbers
 
     def boundary(self, where: Where, *, last: bool = False) -> None:
         if last:
             self.launch.finish(where, save=True)
+            _finished_here.add((os.getpid(), self._attachment.storage.root))
         else:
             self.launch.boundary(where, epoch_ended=not where[2])
 
@@ -216,9 +230,16 @@ class Session(ExitStack):
             self._part["rng"] = {}
         self.changes = config_changes(stored.manifest.summary.config, self.config)
 
-    def _announce(self, stored: Stored, where: Where) -> None:
+    def _announce(self, stored: Stored, where: Where, has_work: bool) -> None:
         place = f"in epoch {where[1]}" if where[2] else f"before epoch {where[1]}"
+        place = place if has_work else "where the run had finished"
         notice(f"resumed at step {where[0]} ({place}) from {stored.where}")
+        if not has_work and (os.getpid(), stored.storage.locate("")) in _finished_here:
+            warn(
+                f"this process has already finished the training in {stored.storage.locate('')}, "
+                "so its result is loaded and nothing is trained. For another training, such as "
+                "the next fold, attach another directory"
+            )
         if self.changes:
             warn(
                 f"{'; '.join(self.changes)}. What the checkpoint holds, learning rates included, "

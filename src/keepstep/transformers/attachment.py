@@ -96,7 +96,7 @@ class _Train:
                 )
             chosen = own or options.get("resume_from_checkpoint")
             with Training(self._trainer, self._attachment, chosen) as training:
-                result = original(batch_size, **options)
+                result = original(training.open(batch_size), **options)
                 training.check_was_followed()
                 return result
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -37,6 +39,15 @@ def has_adapters(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
+def changes_embeddings(model: Any) -> bool:
+    """Whether a base model's embeddings are not those of its files: trained, or resized."""
+    if any(parameter.requires_grad for parameter in _embeddings(model)):
+        return True
+    config = getattr(model, "config", None)
+    size = getattr(config, "vocab_size", None)
+    return _vocabulary_of(getattr(config, "name_or_path", "")) not in (None, size)
+
+
 def sample_of_base(trainer: Any) -> str | None:
     """Tells one frozen base model from another, without reading all of it."""
     model = plain_model(trainer)
@@ -54,6 +65,7 @@ def _without_base(model: Any, optimizer: Any) -> torch.nn.Module:
     The base model is loaded from its own files at each launch, and may be many times larger.
     """
     trained = set(map(id, optimizers.parameters_of(optimizer)))
+    trained.update(map(id, _embeddings(model)) if changes_embeddings(model) else ())
     buffers = set(map(id, model.buffers()))
     part = torch.nn.Module()
     for key, tensor in model.state_dict(keep_vars=True).items():
@@ -73,3 +85,24 @@ def _without_base(model: Any, optimizer: Any) -> torch.nn.Module:
         else:
             owner.register_buffer(name, tensor)
     return part
+
+
+def _embeddings(model: Any) -> list[torch.Tensor]:
+    found = []
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with suppress(AttributeError, NotImplementedError):  # Not every model has them.
+            layer = getattr(model, getter)()
+            found.append(getattr(layer, "original_module", layer).weight)
+    return found
+
+
+@functools.cache
+def _vocabulary_of(name: str) -> int | None:
+    """From the files that the model was loaded from, which are on this machine by now."""
+    from transformers import PretrainedConfig
+
+    with suppress(OSError, ValueError):
+        if name:
+            settings = PretrainedConfig.get_config_dict(name, local_files_only=True)[0]
+            return settings.get("vocab_size")
+    return None

@@ -16,7 +16,7 @@ from keepstep.storage.local import LocalStorage
 from keepstep.torch.tensors import read_value
 from keepstep.trainers.outputs import drafted
 from keepstep.trainers.session import check_framework
-from keepstep.transformers.objects import has_adapters
+from keepstep.transformers.objects import changes_embeddings, has_adapters
 
 FRAMEWORK = "transformers"
 RECIPE = "pretrained"
@@ -46,10 +46,10 @@ def recipe(model: Any, texts: dict[str, str]) -> dict[str, Any]:
     from peft import get_peft_model_state_dict
 
     prefix = "" if type(model).__module__.startswith("peft.") else "base_model.model."
-    files = {}
+    files, too = {}, changes_embeddings(model)
     for adapter in model.peft_config:
         # These are the model's own tensors under other names, and so take no more space.
-        state = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+        state = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=too)
         named = {prefix + key: tensor.detach() for key, tensor in state.items()}
         files[_adapter_file(adapter, "adapter_model.safetensors")] = named
     return {"texts": texts, "adapters": files}

@@ -41,6 +41,7 @@ _CONFIG = (
     "gradient_accumulation_steps",
     "seed",
 )
+_RATE = "learning_rate"
 _SKIPPED = "steps_trained_in_current_epoch"
 _NOT_A_PATH = "keepstep"
 """The Trainer begins an epoch in its middle only if it is told of some checkpoint."""
@@ -57,8 +58,10 @@ class Training(Patches):
         """Until the training is back where this was taken."""
         self._loader: Loader | None = None
         self._started = self._ended = self._mid_epoch = False
-        self._stepped = self._has_evaluated = False
+        self._stepped = self._evaluated = self._has_evaluated = self._has_logged = False
         self._epoch = self._batches = self._logged = 0
+        self._last_step: tuple[Any, Any] = None, None
+        """Its gradient norm and learning rate, which the epoch's end may log."""
         self._began = time.time()
         self._heads: dict[str, Any] = {}
         """How things stood before each piece of code that a resume runs again."""
@@ -71,6 +74,16 @@ class Training(Patches):
         self._hook("evaluate", self._evaluate)
         self._hook("evaluation_loop", self._evaluation_loop)
         self._hook("finalize", self._finalize)
+
+    def open(self, batch_size: int) -> int:
+        """Returns the batch size to train with, which may have been found to be smaller."""
+        arguments, session = self._trainer.args, self._session
+        values = ((name, getattr(arguments, name, None)) for name in _CONFIG)
+        config = {name: getattr(value, "value", value) for name, value in values}  # Some are enums.
+        session.open(arguments.world_size, config, self._given, remakes_loaders=False)
+        if self._stored is not None and arguments.auto_find_batch_size:
+            return min(batch_size, int(session.saved["batch_size"]))
+        return batch_size
 
     def check_was_followed(self) -> None:
         if not self._started:
@@ -88,6 +101,8 @@ class Training(Patches):
             "heads": self._heads,
             "should_stop": bool(trainer.control.should_training_stop),
             "at_limit": trainer.state.global_step >= trainer.state.max_steps,
+            "batch_size": trainer.state.train_batch_size,
+            "last_step": self._last_step,
             "runtime": time.time() - self._began,
             "records": records.export(trainer),
             "switches": self._switches.export(),
@@ -110,9 +125,6 @@ class Training(Patches):
     def _make_state(self, make: Method, *args: Any, **kwargs: Any) -> tuple[int, int]:
         """Returns the epoch to begin with, and the batches of it that the Trainer is to skip."""
         trainer, session = self._trainer, self._session
-        values = ((name, getattr(trainer.args, name, None)) for name in _CONFIG)
-        config = {name: getattr(value, "value", value) for name, value in values}  # Some are enums.
-        session.open(trainer.args.world_size, config, self._given, remakes_loaders=False)
         self._epoch, skip = make(*args, **kwargs)
         if self._stored is None:
             return self._epoch, skip
@@ -121,6 +133,7 @@ class Training(Patches):
         self._heads, self._epoch = dict(saved["heads"]), summary.epoch
         self._mid_epoch = summary.mid_epoch
         self._began -= saved["runtime"]
+        self._last_step = saved["last_step"]
         stopped = saved["should_stop"] and not saved["at_limit"]
         self._ended = summary.step >= trainer.state.max_steps or (stopped and self._stays_stopped())
         if self._ended and not self._mid_epoch:
@@ -168,6 +181,7 @@ class Training(Patches):
 
     def _evaluation_loop(self, loop: Method, loader: Any, *args: Any, **kwargs: Any) -> Any:
         """Other loaders begin each pass from the generators that a checkpoint holds anyway."""
+        self._evaluated = self._has_evaluated = True
         if not getattr(loader, "persistent_workers", False):
             return loop(loader, *args, **kwargs)
         name = f"validation {kwargs.get('metric_key_prefix', '')}"
@@ -176,13 +190,20 @@ class Training(Patches):
 
     def _begin_epoch(self, begin: Method, *args: Any) -> Any:
         rng, state = self._session.rng, objects.state_of(self._trainer)
+        counts = self._trainer.state
         if not self._started and not self._mid_epoch:
             self._arrive()
         if self._stored is None:
-            self._heads["epoch"] = rng.get(), marks.mark(state, {})
+            self._heads["epoch"] = (
+                rng.get(),
+                marks.mark(state, {}),
+                counts.epoch,
+                counts.global_step,
+            )
         else:
-            marks.rewind(state, {}, self._heads["epoch"][1], set())
-            rng.set(self._heads["epoch"][0])
+            states, marked, counts.epoch, counts.global_step = self._heads["epoch"]
+            marks.rewind(state, {}, marked, set())
+            rng.set(states)
         return begin(*args)
 
     def _arrive(self) -> None:
@@ -197,7 +218,7 @@ class Training(Patches):
             trainer.control.should_training_stop = self._ended
         self._stored, self._started = None, True
         self._logged = len(trainer.state.log_history)
-        self._session.start_at(self._where())
+        self._session.start_at(self._where(), has_work=not self._ended)
 
     def _run_epoch(self, run: Method, **options: Any) -> None:
         trainer, session = self._trainer, self._session
@@ -214,12 +235,14 @@ class Training(Patches):
             options["train_dataloader"] = epoch.enter_context(loader.followed())
             session.launch.between_steps()
             run(**options)
-        if not self._ended:
+        if self._ended:
+            session.score_last(self._new_metrics())
+        else:
             self._epoch, self._mid_epoch = self._epoch + 1, False
             self._ended = trainer.control.should_training_stop
             self._ended |= self._epoch >= trainer.state.num_train_epochs
             session.launch.between_steps()
-            self._score(evaluated=False)
+            self._score()
             session.boundary(self._where(), last=self._ended)
 
     def _resume_epoch(self, loader: Loader, options: dict[str, Any]) -> None:
@@ -246,37 +269,48 @@ class Training(Patches):
     def _end_step(self, end: Method, *args: Any) -> Any:
         if not self._started:
             raise _own_loop(self._trainer)
-        self._stepped = True
+        self._stepped, self._evaluated = True, False
         return end(*args)
 
-    def _after_step(self, act: Method, *args: Any, **kwargs: Any) -> Any:
+    def _after_step(self, act: Method, loss: Any, norm: Any, *args: Any, **kwargs: Any) -> Any:
         """It is also called at an epoch's end."""
         trainer, session = self._trainer, self._session
         stepped, self._stepped = self._stepped, False
-        evaluates, saves = trainer.control.should_evaluate, trainer.control.should_save
+        logs, saves = trainer.control.should_log, trainer.control.should_save
         due = stepped and session.step(trainer.state.global_step)
-        result = act(*args, **kwargs)
-        if evaluates or saves:
+        if stepped:
+            self._last_step = norm, kwargs.get(_RATE)
+        result = act(loss, self._last_step[0], *args, **kwargs | {_RATE: self._last_step[1]})
+        if self._evaluated or saves:
             session.launch.between_steps()
-        self._has_evaluated |= evaluates
+        self._has_logged |= logs
         assert self._loader is not None
         was_last = self._loader.has_ended or self._loader.used >= self._batches
         if stepped and not (was_last or trainer.control.should_epoch_stop):
             self._mid_epoch, self._ended = True, trainer.control.should_training_stop
-            if self._score(evaluates) or due or self._ended:
+            # A boundary is a collective, so what only one rank has logged must not call for one.
+            has_metrics = logs or self._evaluated or (session.ranks.size == 1 and self._has_news())
+            if has_metrics:
+                self._score()
+            if has_metrics or due or self._ended:
                 session.boundary(self._where(), last=self._ended)
         return result
 
-    def _score(self, evaluated: bool) -> bool:
-        """True if anything was logged for the weights as they are now."""
+    def _has_news(self) -> bool:
+        return len(self._trainer.state.log_history) > self._logged
+
+    def _score(self) -> None:
+        arguments = self._trainer.args
+        evaluated = self._has_evaluated or arguments.eval_strategy == "no"
+        logged = self._has_logged or arguments.logging_strategy == "no"
+        self._session.score(self._new_metrics(), complete=evaluated and logged)
+
+    def _new_metrics(self) -> dict[str, Any]:
+        """What has been logged for the weights as they are now."""
         state = self._trainer.state
         logs, self._logged = state.log_history[self._logged :], len(state.log_history)
-        metrics = {k: v for log in logs if log["step"] == state.global_step for k, v in log.items()}
-        for name in ("step", "epoch"):
-            metrics.pop(name, None)
-        never_evaluates = self._trainer.args.eval_strategy == "no"
-        self._session.score(metrics, self._has_evaluated or (never_evaluates and bool(metrics)))
-        return bool(metrics) or evaluated
+        current = (log for log in logs if log.get("step") == state.global_step)
+        return {k: v for log in current for k, v in log.items() if k not in ("step", "epoch")}
 
     def _finalize(self, finalize: Method, trial: Any, samples: int, began: float) -> Any:
         if not self._started:
