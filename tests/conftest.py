@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -15,6 +16,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Trainers collect often, and the frameworks' modules make that slow.
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,8 @@ from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
 _PRELOADED = ["torch", "torch._dynamo", "keepstep.torch", "pytest"]
-_context.set_forkserver_preload(_PRELOADED)
+_LAST = "tests.support.frozen"
+_context.set_forkserver_preload([*_PRELOADED, _LAST])
 _pipe = None
 
 
@@ -113,7 +114,7 @@ class Server:
 
     def __init__(self, *modules):
         self._server = forkserver.ForkServer()
-        self._server.set_forkserver_preload([*_PRELOADED, *modules])
+        self._server.set_forkserver_preload([*_PRELOADED, *modules, _LAST])
 
     def start(self, function, *args, **kwargs):
         connect = self._server.connect_to_new_process
