@@ -164,6 +164,11 @@ def test_a_checkpoint_and_its_export_are_identical(tmp_path, run):
     found = keepstep("diff", run[0], tmp_path / "out", "--json").json
     assert found["identical"] and found["objects"]["opt_d"]["name_in_b"] == "optimizer_D"
     assert found["objects"]["opt_d"]["compared"] == 3 * len(run[1]["opt_d"].state)
+    keepstep("export", run[0], pth := tmp_path / "out.pth")
+    for a, b in ((run[0], pth), (pth, run[0])):
+        found = keepstep("diff", a, b, "--json").json
+        assert found["only_in_a"] == found["only_in_b"] == []
+        assert list(found["objects"]["vars"]["values"]) == ["best"]  # It is no longer NumPy's.
     assert keepstep("diff", run[0], run[0]).out.endswith("\nidentical\n")
 
 
@@ -236,7 +241,7 @@ def test_only_torchs_own_files_need_torch(tmp_path, run):
     assert b" 0 of 14\n" in without_torch("diff", run[0], weights).stdout
     for command in (["show", pth], ["export", weights, tmp_path / "b.pth"]):
         done = without_torch(*command)
-        assert done.returncode == 2 and b'pip install "keepstep[torch]"' in done.stderr
+        assert done.returncode == 2 and b'pip install ".[torch]"' in done.stderr
 
 
 def test_only_the_wrapper_is_taken_off_a_model_that_has_a_module(tmp_path):

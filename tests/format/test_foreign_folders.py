@@ -37,6 +37,14 @@ def taken(folder):
         ("model_12_0.93.pt", {}, 12, None),
         ("epoch=3-step=80-loss=0.25.pt", {}, 3, 80),
         ("unet_iter_5000.pt", {}, None, 5000),
+        ("epoch10step500.pt", {}, 10, 500),
+        ("model_20_epochs.pth", {}, 20, None),
+        ("020000.pt", {}, None, 20000),
+        ("model_0009999.pth", {"iteration": 10000}, None, 10000),
+        ("model_v2.pth", {}, None, None),
+        ("fold_3.pth", {}, None, None),
+        ("net_V_7.pth", {}, 7, None),
+        ("deit_224.pth", {}, None, None),
         ("resnet50.pth", {}, None, None),
         ("resnet50-0676ba61.pth", {}, None, None),
         ("vit_base_224.pth", {}, None, None),
@@ -68,6 +76,12 @@ def test_progress_comes_from_the_file_or_its_name(tmp_path, name, inside, epoch,
         ("net_E_1.pt net_1.pt", "net_1.pt net_E_1.pt"),
         ("netG.pth netD.pth", "netD.pth netG.pth"),
         ("best.pth last.pth", "last.pth"),
+        ("checkpoint.pth.tar model_best.pth.tar", "checkpoint.pth.tar"),
+        ("epoch_2.pth best_acc_epoch_2.pth", "epoch_2.pth"),
+        ("netG_best.pth netD.pth optimizer.pth", "netD.pth netG_best.pth optimizer.pth"),
+        ("model_12.pth resnet50.pth resnet101.pth vit_base_224.pth", "model_12.pth"),
+        ("resnet50.pth vgg19.pth", "resnet50.pth vgg19.pth"),
+        ("unet10.pth unet20.pth vgg50.pth", "unet20.pth"),
         ("epoch_2/G.pt epoch_2/D.pt epoch_10/G.pt epoch_10/D.pt", "epoch_10/D.pt epoch_10/G.pt"),
     ],
 )
@@ -79,11 +93,21 @@ def test_the_newest_goes_by_number_and_not_by_time_or_alphabet(tmp_path, warned,
     assert taken(tmp_path) == newest.split() and warned() == []
 
 
-@pytest.mark.parametrize(("epoch", "expected"), [(4, "epoch_5.pt"), (6, "last.pt")])
-def test_a_file_called_last_is_taken_if_it_is_further_on(tmp_path, epoch, expected):
+@pytest.mark.parametrize("epoch", [4, 6])
+@pytest.mark.parametrize("other", ["last.pt", "model_final.pt", "model.pt", "iter_9000.pt"])
+def test_a_file_that_is_named_otherwise_is_taken_if_it_is_further_on(
+    tmp_path, warned, other, epoch
+):
     fill(tmp_path, "epoch_5.pt")
-    fill(tmp_path, "last.pt", epoch=epoch)
-    assert taken(tmp_path) == [expected]
+    fill(tmp_path, other, epoch=epoch)
+    assert taken(tmp_path) == [other if epoch > 5 else "epoch_5.pt"] and warned() == []
+
+
+def test_steps_are_never_held_against_epochs_and_a_doubt_is_said(tmp_path, warned):
+    fill(tmp_path, " ".join(f"{n}_net_{x}.pth" for n in (200, "iter_5000", "latest") for x in "GD"))
+    assert taken(tmp_path) == ["200_net_D.pth", "200_net_G.pth"]
+    by_step, latest = warned()
+    assert "iter_5000_net_G.pth} is newer; using" in by_step and "latest_net_G" in latest
 
 
 def test_a_series_counts_epochs_whatever_it_is_called(tmp_path):

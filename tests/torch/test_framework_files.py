@@ -113,6 +113,21 @@ def test_a_trainers_folders(tmp_path, warned):
     assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 2
     load(tmp_path / "shards", model := language_model())
     assert bits(model) == bits(source.model)
+    load(min((tmp_path / "shards").glob("*.safetensors")))
+    assert "shards. To read them all, give its folder" in warned()[-1]
+    model.resize_token_embeddings(20, mean_resizing=False)
+    with pytest.raises(MismatchError, match="vocabulary; config `vocab_size` was 16: is it 20 now"):
+        load(tmp_path / "shards", model)
+
+
+def test_a_published_model_may_hold_a_mask_that_its_class_has_dropped(tmp_path):
+    weights = (source := language_model()).state_dict()
+    torch.save({**weights, "transformer.h.0.attn.bias": torch.ones(8, 8)}, tmp_path / "old.bin")
+    assert load(tmp_path / "old.bin", model := language_model()) == []
+    assert bits(model) == bits(source)
+    torch.save({**weights, "transformer.h.0.attn.gate": torch.ones(8, 8)}, tmp_path / "other.bin")
+    with pytest.raises(MismatchError, match="only in the checkpoint"):
+        load(tmp_path / "other.bin", model)
 
 
 def test_an_adapter_loads_onto_its_base(tmp_path):

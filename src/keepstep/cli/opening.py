@@ -39,4 +39,4 @@ def read_any(path: str, trusted: bool, use: Callable[[Source], T]) -> T:
 
 def need_torch(doing: str) -> None:
     if importlib.util.find_spec("torch") is None:
-        raise KeepstepError(f'{doing} needs PyTorch: run pip install "keepstep[torch]"')
+        raise KeepstepError(f'{doing} needs PyTorch: run pip install ".[torch]" in a clone')

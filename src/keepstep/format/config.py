@@ -56,6 +56,7 @@ def scaled_settings(
     """
     ratios = {Fraction(*pair) for pair in sizes}
     known, guesses = [], []
+    exact = []
     for key, before, after in _pairs(old or {}, new or {}) if len(ratios) == 1 else ():
         (ratio,) = ratios
         if _is_count(before) and _is_count(after):
@@ -65,9 +66,11 @@ def scaled_settings(
             continue
         elif before is _ABSENT and _divides(after, [here for _, here in sizes], ratio):
             guesses.append(f"config `{key}` is {after}: was it {after * ratio}?")
+            exact += guesses[-1:] if all(after == here for _, here in sizes) else []
         elif after is _ABSENT and _divides(before, [there for there, _ in sizes], 1 / ratio):
             guesses.append(f"config `{key}` was {before}: is it {before / ratio} now?")
-    return known[:3] or guesses[:2]
+            exact += guesses[-1:] if all(before == there for there, _ in sizes) else []
+    return known[:3] or (exact or guesses)[:2]
 
 
 def _is_count(value: object) -> bool:

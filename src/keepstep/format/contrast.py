@@ -87,6 +87,10 @@ def contrast(a: Source, b: Source) -> Contrast:
     ours, theirs = _entries(a), _entries(b)
     if a.manifest.ranks and b.manifest.ranks:
         ours, theirs = {**ours, **_own_part(a)}, {**theirs, **_own_part(b)}
+    elif a.manifest.ranks and "vars" in theirs:  # That is what an export calls them.
+        ours = {"vars": _own_part(a)["run.vars"], **ours}
+    elif b.manifest.ranks and "vars" in ours:
+        theirs = {"vars": _own_part(b)["run.vars"], **theirs}
     names = _pair_up(ours, theirs)
     pairs = [_measure(a, b, Pair(x, y), ours[x], theirs[y]) for x, y in names.items()]
     only_b = [name for name in theirs if name not in names.values()]

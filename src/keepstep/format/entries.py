@@ -88,7 +88,10 @@ def _role(tree: Node) -> str:
     inside = members(tree) or {}
     if "param_groups" in inside and "state" in inside:
         return OPTIMIZER
-    if "last_epoch" in inside and {"base_lrs", "_last_lr", "patience"} & inside.keys():
+    is_chain = "_schedulers" in inside and "_last_lr" in inside
+    if is_chain or (
+        "last_epoch" in inside and {"base_lrs", "_last_lr", "patience"} & inside.keys()
+    ):
         return SCHEDULER
     if inside and all(is_tensor(node) or _NO_TENSORS.search(key) for key, node in inside.items()):
         return WEIGHTS

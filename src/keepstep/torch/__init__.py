@@ -6,7 +6,7 @@ except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError(
-        'keepstep.torch needs PyTorch: run pip install torch, or install the "torch" extra',
+        'keepstep.torch needs PyTorch: run pip install torch, or pip install ".[torch]" in a clone',
         name="torch",
     ) from None
 

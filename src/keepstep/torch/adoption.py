@@ -68,6 +68,8 @@ def shortfall(held: Held, state: State, found: Match, generators: Collection[str
         lines.append("the epoch and the data position: both start from the beginning")
     else:
         lines.append("the data position: a sampler's own order and state start afresh")
+    if progress.epoch is not None and not progress.mid_epoch:
+        lines += _counted_from_zero(progress.epoch, progress.step, state, found)
     if unused := _unused(held, found):
         lines.append(f"{listed(unused)}: in the checkpoint, but no object was given it")
     return f"{held.where} could not restore" + "".join(f"\n  {line}" for line in lines)
@@ -105,6 +107,19 @@ def start_at(progress: Progress, state: State, generators: rng.Generators) -> Po
         inner=None,
         rng=now,
     )
+
+
+def _counted_from_zero(epoch: int, step: int | None, state: State, found: Match) -> list[str]:
+    """Most scripts store the loop's variable, which is one less than the epochs completed."""
+    schedulers = (name for name in found.entries if isinstance(state[name], LRScheduler))
+    ahead = [name for name in schedulers if getattr(state[name], "last_epoch", None) == epoch + 1]
+    if not ahead or step == epoch + 1:
+        return []
+    return [
+        f"the epoch: the file says {epoch}, but {ahead[0]} has taken {epoch + 1} steps. If the "
+        f"script counted from 0, epoch {epoch} now runs twice: to go on after it, put "
+        f"epoch_{epoch + 1} in the file's name"
+    ]
 
 
 def _unused(held: Held, found: Match) -> list[str]:

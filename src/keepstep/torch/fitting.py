@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -95,6 +96,11 @@ def _module(stored: Source, name: str, entry: ObjectEntry, module: torch.nn.Modu
     if entry.kind == "value":
         for key in _rightly_absent(entry, saved, live, module):
             del here[key]
+        if extra := saved.keys() - live.keys():
+            for pattern in set(private.outdated_keys(module)):
+                there = {
+                    k: v for k, v in there.items() if not (k in extra and re.search(pattern, k))
+                }
     differences = compare(name, there, here)
     fitting = {k: v for k, v in saved.items() if k in here and here[k] in (None, there[k])}
     owned = {t.data_ptr() for t in chain(module.parameters(), module.buffers()) if is_dense(t)}

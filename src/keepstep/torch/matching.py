@@ -57,6 +57,9 @@ def match_lone(source: Source, live: object) -> tuple[str, ObjectEntry]:
     """The one entry that an object with no name can mean."""
     name = type(live).__name__
     matcher = _Matcher(source, {name: live}, lone=True)
+    # To judge an entry is to plan its loading, which would then be done twice.
+    if not isinstance(source, Held) and len(labels := matcher.free(name)) == 1:
+        matcher.take(name, labels[0])
     matcher.take_by_structure()
     found = matcher.result()
     if name in found.entries:
@@ -80,6 +83,8 @@ class _Matcher:
             if self._find(f"{owner}.{network}")
         ]
         self._labels = [*self._objects, *self._networks]
+        weights = (x for x, e in self._objects.items() if e.type == roles.WEIGHTS)
+        self._sides = {"g", "d", *map(gist, weights)} - {""}
         # A file may be the state of one custom object, and then its entries are only its parts.
         if isinstance(source, Held) and (whole := as_entry(self._root)).type == roles.OTHER:
             self._known[_WHOLE] = whole
@@ -120,7 +125,7 @@ class _Matcher:
             self.open = [name for name in self.open if not self._judges[name].is_empty]
         self._settle(self._fits)
         for name in self.open:
-            if fitting := [label for label in self._free(name) if self._fits(name, label)]:
+            if fitting := [label for label in self.free(name) if self._fits(name, label)]:
                 raise self._ambiguous(name, fitting)
         # What is left fits nothing. It is paired with its likeliest entry, to be told why.
         self._settle(self._is_namesake)
@@ -129,7 +134,7 @@ class _Matcher:
         for name in list(self.open):
             role, whole = (
                 self._judges[name].role,
-                [x for x in self._free(name) if x in self._objects],
+                [x for x in self.free(name) if x in self._objects],
             )
             if self._lone:
                 if len(labels := self._nearest(name) or whole) > 1:
@@ -157,21 +162,26 @@ class _Matcher:
 
     def _settle(self, is_pair: Callable[[str, str], bool]) -> None:
         """Pair each object and entry that have only one another."""
-        wanted = {name: [x for x in self._free(name) if is_pair(name, x)] for name in self.open}
+        wanted = {name: [x for x in self.free(name) if is_pair(name, x)] for name in self.open}
         claims = [label for labels in wanted.values() for label in labels]
         for name, labels in wanted.items():
             if len(labels) == 1 and claims.count(labels[0]) == 1:
                 self.take(name, labels[0])
 
-    def _free(self, name: str) -> list[str]:
+    def free(self, name: str) -> list[str]:
         taken = set(self._origins.values())
         if not taken.isdisjoint(self._systems):
             taken.update(self._networks)
         elif not taken.isdisjoint(self._networks):
             taken.update(self._systems)
         free = [x for x in self._labels if x not in taken and self._judges[name].suits(x)]
+        free = [label for label in free if not self._is_anothers(name, label)]
         # A checkpoint that knows what its objects were is believed.
         return [label for label in free if self._known[label].kind != "value"] or free
+
+    def _is_anothers(self, name: str, label: str) -> bool:
+        """``opt_d`` is never given ``optimizer_G``, however alike the two networks are."""
+        return not self._lone and len({gist(name), gist(label)} & self._sides) == 2
 
     def _find(self, label: str) -> bool:
         if label not in self._known and (entry := look_up(self._objects, self._root, label)):
@@ -189,7 +199,7 @@ class _Matcher:
 
     def _nearest(self, name: str) -> list[str]:
         judge = self._judges[name]
-        shares = {label: judge.likeness(label) for label in self._free(name)}
+        shares = {label: judge.likeness(label) for label in self.free(name)}
         # A custom object may load anything that it is given, so it is given no near miss.
         best = max([_AKIN if judge.role else 1, *shares.values()])
         return [label for label, share in shares.items() if share == best]
@@ -204,7 +214,7 @@ class _Matcher:
         if len(labels) > 1:
             problem = f"{name} could mean any of {listed(labels, 20)} in {where}"
         else:
-            rivals = [x for x in self.open if first in self._free(x) and self._fits(x, first)]
+            rivals = [x for x in self.open if first in self.free(x) and self._fits(x, first)]
             problem = f"{first} in {where} fits each of {listed(rivals, 20)}"
         return ArgumentError(
             f"{problem}. Say which, as in names={{{name!r}: {first!r}}}; None leaves an object out"

@@ -1,4 +1,4 @@
-"""Every private name of torch that keepstep relies on. A test fails if one of them moves."""
+"""Every private name that this package relies on. A test fails if one of them moves."""
 
 from __future__ import annotations
 
@@ -54,6 +54,12 @@ def resizes_on_load(module: torch.nn.Module) -> bool:
     """Whether a module has loading code of its own, as observers with growing buffers do."""
     loader = type(module)._load_from_state_dict
     return bool(module._load_state_dict_pre_hooks) or not loader.__module__.startswith("torch.nn.")
+
+
+def outdated_keys(module: torch.nn.Module) -> list[str]:
+    """Patterns for what published files of a Transformers model hold, and it no longer has."""
+    declared = (getattr(m, "_keys_to_ignore_on_load_unexpected", None) for m in module.modules())
+    return [pattern for patterns in declared for pattern in patterns or ()]
 
 
 def mark_stepped(optimizer: Any) -> None:

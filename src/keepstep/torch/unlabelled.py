@@ -115,8 +115,9 @@ def _other_counts(groups: list[dict[str, Any]], optimizer: Optimizer) -> str | N
 def _in_live_order(saved: dict[str, Any], live: dict[str, Any]) -> list[Any]:
     """An optimizer that was given named parameters keeps their names."""
     keys = dict(zip(saved.get("param_names", ()), saved["params"], strict=False))
-    if len(keys) == len(saved["params"]) and keys.keys() == set(live.get("param_names", ())):
-        return [keys[name] for name in live["param_names"]]
+    names = live.get("param_names", ())
+    if len(keys) == len(saved["params"]) and keys.keys() == set(names):
+        return [keys[name] for name in names]
     return list(saved["params"])
 
 

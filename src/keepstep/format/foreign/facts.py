@@ -26,6 +26,8 @@ from keepstep.format.trees import children, form_of, is_tensor, mapping_of, plai
 _EPOCHS = ("epoch", "epoch_num", "current_epoch", "cur_epoch", "last_epoch", "start_epoch")
 _STEPS = ("global_step", "step", "step_num", "iteration", "iter", "iter_num")
 _CONFIGS = ("config", "args", "hyper_parameters", "hparams", "cfg", "opt", "opts", "options")
+_MOST_EPOCHS = 4999
+"""A larger number in a name, with no label, counts steps."""
 _BOOKKEEPING = ("meta", "metadata", "state", "progress", TRAINER_STATE)
 _MINDSPORE_OPTIMIZER = re.compile(
     r"(moments?[12]?|accum|vhat|adam_[mv]|lamb_[mv]|mean_square|mean_grad|stat|linear|exp_avg\w*)\."
@@ -90,6 +92,8 @@ def _first_number(held: Held, values: dict[str, Node], keys: Iterable[str]) -> f
 def _with_name(epoch: float | None, step: float | None, name: Name) -> Progress:
     steps = name.step if step is None else int(step)
     named = name.number if name.epoch is None and name.number != steps else name.epoch
+    if name.number is not None and name.number > _MOST_EPOCHS and epoch is None:
+        named, steps = None, name.number if steps is None else steps
     # A script that counts from 0 often adds the 1 only in the name.
     if epoch is None or (named == epoch + 1 and name.step_in_epoch is None):
         epoch = named

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from keepstep.errors import CorruptCheckpointError, NoCheckpointError
-from keepstep.format.foreign.names import SHARD, SUFFIXES, Name, parse_name
+from keepstep.format.foreign.names import SHARD, SUFFIXES, Name, parse_name, subject, without
 from keepstep.format.foreign.recognise import recognise
 from keepstep.format.foreign.safetensors_files import is_part_of_a_checkpoint
 from keepstep.format.layout import SUFFIX
@@ -17,12 +17,17 @@ from keepstep.format.manifest import MANIFEST
 from keepstep.format.sealed import is_sealed
 
 TRAINER_STATE = "trainer_state"
+SCALES = ("", "steps", "latest", "final", "unnumbered")
+"""Ways in which names mark the newest set, the surest first: that is by epoch, or a bare number."""
 
 _OWN_FOLDER = re.compile(r"step-[0-9]{9,19}(\.[0-9]+)?")
 _NUMBERED_FOLDER = re.compile(
     r"(checkpoint|ckpt|epoch|(global_)?step|iter)[-_=]?\d+", re.IGNORECASE
 )
 _NEVER = re.compile(r"^\.|^training_args\.bin$|(\.(tmp|temp|part|partial|crdownload|bak)|~)$")
+_BEST = re.compile("best", re.IGNORECASE)
+_PART = re.compile("opt|sched|ema", re.IGNORECASE)
+_FINAL = re.compile("final", re.IGNORECASE)
 _PRETRAINED = {
     "model": [
         f"{stem}{suffix}{index}"
@@ -53,6 +58,8 @@ class FileSet:
     name: Name
     lacks: tuple[str, ...] = ()
     """The series that older sets usually have, and this one has not."""
+    scale: str = ""
+    """Names tell which of two sets is newer only if both are on the same one of ``SCALES``."""
 
 
 def is_own(folder: str) -> bool:
@@ -77,7 +84,7 @@ def one_file(path: str) -> FileSet:
 
 
 def sets_in(folder: str) -> list[FileSet]:
-    """Newest first. One that is called the latest comes before those with a number."""
+    """Newest first. Those with no number come before those with one."""
     names = sorted(name for name in os.listdir(folder) if not _NEVER.search(name))
     numbered = [
         _whole_folder(path)
@@ -85,14 +92,49 @@ def sets_in(folder: str) -> list[FileSet]:
         if os.path.isdir(path := os.path.join(folder, name)) and not is_own(path)
     ]
     if not numbered and not _pretrained(folder):
-        groups: dict[tuple[bool, tuple[int, ...]], list[FileSet]] = defaultdict(list)
-        for single in map(one_file, _checkpoint_files(folder)):
-            if single.name.order:
-                groups[single.name.is_latest, single.name.order].append(single)
-        numbered = [_joined(folder, group) for group in groups.values()]
+        numbered = _sets_of_files(folder)
     numbered.sort(key=lambda each: (each.name.is_latest, each.name.order), reverse=True)
     found = [_beside(each, numbered[at + 1 :], numbered) for at, each in enumerate(numbered)]
     return found or [each for each in [_whole_folder(folder)] if each.files]
+
+
+def _sets_of_files(folder: str) -> list[FileSet]:
+    singles = [one_file(path) for path in _checkpoint_files(folder)]
+    groups: dict[tuple[str, tuple[int, ...]], list[FileSet]] = defaultdict(list)
+    for single in singles:
+        if single.name.order:
+            groups["latest" if single.name.is_latest else "", single.name.order].append(single)
+    # A pretrained resnet50.pth often lies beside the checkpoints, and is not their fiftieth.
+    times = Counter(single.name.series for group in groups.values() for single in group)
+    counting = [
+        group
+        for group in groups.values()
+        if any(_counts(x.name) or (x.name.doubtful and times[x.name.series] > 1) for x in group)
+    ] or [group for group in groups.values() if any(times[x.name.series] > 1 for x in group)]
+    groups = defaultdict(list, {k: g for k, g in groups.items() if k[0] or g in counting})
+    series = {single.name.series for group in counting for single in group}
+    # Many scripts number a copy now and then, and keep the newest under a name with no number.
+    for single in singles if counting else ():
+        bare = without(_FINAL, single.name.series)
+        if not single.name.order and (bare != single.name.series or bare in series):
+            renamed = FileSet(single.where, {bare: single.where}, Name(bare, is_latest=True))
+            groups["unnumbered" if bare == single.name.series else "final", ()].append(renamed)
+    return [_joined(folder, group, scale) for (scale, _), group in groups.items()]
+
+
+def _counts(name: Name) -> bool:
+    return (name.epoch, name.step, name.number) != (None, None, None)
+
+
+def _without_best(files: dict[str, str]) -> dict[str, str]:
+    """A best model is a copy of some checkpoint, and no part of the one beside it."""
+    others = [series for series in files if not _BEST.search(series)]
+    has_whole = any(not (subject(series) or _PART.search(series)) for series in others)
+    return {
+        series: path
+        for series, path in files.items()
+        if series in others or not (has_whole or without(_BEST, series) in others)
+    }
 
 
 def _beside(found: FileSet, older: list[FileSet], everything: list[FileSet]) -> FileSet:
@@ -100,7 +142,7 @@ def _beside(found: FileSet, older: list[FileSet], everything: list[FileSet]) -> 
     series = found.files.keys()
     akin = [each.files for each in older if each.files.keys() >= series]
     # What is saved only now and then, as a best model is, does not make a set whole.
-    counts = Counter(other for files in akin for other in files if "best" not in other.lower())
+    counts = Counter(other for files in akin for other in files if not _BEST.search(other))
     lacks = sorted(x for x, count in counts.items() if x not in series and 2 * count >= len(akin))
     name = found.name
     if name.doubtful is not None and sum(each.files.keys() == series for each in everything) > 1:
@@ -108,12 +150,14 @@ def _beside(found: FileSet, older: list[FileSet], everything: list[FileSet]) -> 
     return replace(found, name=name, lacks=tuple(lacks))
 
 
-def _joined(folder: str, group: list[FileSet]) -> FileSet:
-    if len(group) == 1:
-        return group[0]
-    files = {series: path for single in group for series, path in single.files.items()}
-    where = os.path.join(folder, f"{{{','.join(map(os.path.basename, files.values()))}}}")
-    return FileSet(where, files, group[0].name)
+def _joined(folder: str, group: list[FileSet], scale: str) -> FileSet:
+    files = _without_best({s: path for single in group for s, path in single.files.items()})
+    name = next(filter(_counts, (single.name for single in group)), group[0].name)
+    if name.epoch is None and name.step is not None:
+        scale = "steps"
+    names = ",".join(map(os.path.basename, files.values()))
+    where = os.path.join(folder, names if len(files) == 1 else f"{{{names}}}")
+    return FileSet(where, files, name, scale=scale)
 
 
 def _whole_folder(folder: str) -> FileSet:
@@ -128,7 +172,7 @@ def _whole_folder(folder: str) -> FileSet:
         series = shard[1] if shard else SUFFIXES.sub("", os.path.basename(path))
         if series not in files or path.endswith(".index.json"):
             files[series] = path
-    return FileSet(folder, files, name)
+    return FileSet(folder, _without_best(files), name)
 
 
 def _pretrained(folder: str) -> dict[str, str]:

@@ -12,7 +12,15 @@ SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
 
 _SCORE = re.compile(r"\d+\.\d+(e-?\d+)?")
 _VERSION = re.compile(r"-v(\d+)$")
-_EPOCH = re.compile(r"(?i)(?:epoch|(?<![a-z0-9])(?:ep|e(?=\d)))[-_= ]?(\d+)(?![a-z0-9])")
+_EPOCH = re.compile(
+    r"(?i)(?:epochs?|(?<![a-z0-9])(?:ep|e(?=\d)))[-_= ]?(\d+)(?=step|iter|[^a-z0-9]|$)"
+)
+_UNIT_LAST = re.compile(
+    r"(?i)(?<![a-z0-9])(\d+)[-_ ]?(epochs?|steps?|iters?)(?![-_= ]?\d)(?![a-z])"
+)
+_VARIANT = re.compile(
+    r"(?i)(?<![a-z])(v(?=\d)|version|fold|seed|rank|run|exp|trial|stage)[-_= ]?(\d+)"
+)
 _STEP = re.compile(
     r"(?:(?:global_?)?step|iter(?:ation)?|(?<![a-z])it)s?[-_= ]?(\d+)", re.IGNORECASE
 )
@@ -20,6 +28,7 @@ _MINDSPORE = re.compile(r"(.*)-(\d+)_(\d+)(?:_breakpoint)?\.ckpt")
 _LATEST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])", re.IGNORECASE)
 _NUMBER = re.compile(r"(?<![a-zA-Z0-9])\d+(?![a-zA-Z0-9])")
 _ATTACHED = re.compile(r"\d+$")
+_IMAGE_SIZES = (224, 256, 384, 512, 1024)
 
 
 @dataclass(frozen=True)
@@ -46,25 +55,39 @@ def parse_name(name: str) -> Name:
     stem = _SCORE.sub("", SUFFIXES.sub("", name))
     version = int(found[1]) if (found := _VERSION.search(stem)) else 0
     stem = _VERSION.sub("", stem)
+    if not (_EPOCH.search(stem) or _STEP.search(stem)):
+        stem = _UNIT_LAST.sub(r"\2\1", stem)
     counts = [int(found[1]) if (found := label.search(stem)) else None for label in (_EPOCH, _STEP)]
     if labelled := [count for count in counts if count is not None]:
         series = _tidy(_STEP.sub("", _EPOCH.sub("", stem)))
         return Name(series, (*labelled, version), counts[0], counts[1])
     if _LATEST.search(stem):
         return Name(_tidy(_LATEST.sub("", stem)), (version,), is_latest=True)
+    stem = _VARIANT.sub(r"\1\2", stem)
     apart = list(_NUMBER.finditer(stem))
     if not (found := apart[-1] if apart else _ATTACHED.search(stem)):
         return Name(_tidy(stem))
+    if any(variant.end() == found.end() for variant in _VARIANT.finditer(stem)):
+        return Name(_tidy(stem))  # The third fold comes no later than the second.
     series, number = _tidy(stem[: found.start()] + stem[found.end() :]), int(found[0])
     # Not the 50 of resnet50, the 224 of vit_base_224, or the parts of a date.
-    is_generic = len(gist(re.sub("(?i)checkpoint|ckpt|ema", "", series))) <= 1
-    counts_on = len(apart) <= 1 and (is_generic or (bool(apart) and series.isalnum()))
+    is_plain = bool(apart) and series.isalnum() and number not in _IMAGE_SIZES
+    counts_on = len(apart) <= 1 and (len(subject(series)) <= 1 or is_plain)
     order = (*(int(each[0]) for each in apart[:-1]), number, version)
     if len(apart) > 1:
         series = _tidy(_NUMBER.sub("", stem))
     if number >= 10**6 or not (counts_on or len(apart) == 1):
         return Name(series, order)
     return Name(series, order, number=number) if counts_on else Name(series, order, doubtful=number)
+
+
+def subject(series: str) -> str:
+    """What a name says its file is of. Nothing, for one such as ``checkpoint`` or ``model``."""
+    return gist(re.sub("(?i)checkpoint|ckpt|ema", "", series))
+
+
+def without(word: re.Pattern[str], series: str) -> str:
+    return _tidy(word.sub("", series))
 
 
 def _tidy(series: str) -> str:

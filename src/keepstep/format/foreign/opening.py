@@ -13,7 +13,7 @@ from keepstep.errors import CorruptCheckpointError, NoCheckpointError, storage_e
 from keepstep.format.compare import listed
 from keepstep.format.foreign import recognise as formats
 from keepstep.format.foreign.facts import describe
-from keepstep.format.foreign.folders import FileSet, is_own, one_file, sets_in
+from keepstep.format.foreign.folders import SCALES, FileSet, is_own, one_file, sets_in
 from keepstep.format.foreign.held import Held
 from keepstep.format.foreign.mindspore_files import read_mindspore
 from keepstep.format.foreign.names import SHARD
@@ -27,6 +27,8 @@ def open_foreign(path: str, unpickle: Unpickle) -> Held | None:
     """A file, or the newest complete set in a folder. None if ``path`` is not for this module."""
     with storage_errors(f"could not read {path}"):
         if os.path.isfile(path):
+            if (shard := SHARD.fullmatch(path)) and int(shard[3]) > 1:
+                warn(f"{path} is one of {int(shard[3])} shards. To read them all, give its folder")
             return _open(one_file(path), unpickle)
         if not os.path.exists(path):
             what = "it is a link to nothing" if os.path.islink(path) else "it does not exist"
@@ -38,34 +40,39 @@ def open_foreign(path: str, unpickle: Unpickle) -> Held | None:
 
 def _newest(folder: str, found: list[FileSet], unpickle: Unpickle) -> Held:
     errors: list[Exception] = []
-    latest: Held | None = None
-    chosen: Held | None = None
+    newest: dict[str, Held] = {}
     for each in found:
+        if each.scale in newest:
+            continue
         try:
             if each.lacks or not each.files:
                 lacking = listed(each.lacks) if each.lacks else "checkpoint"
                 raise CorruptCheckpointError(f"{each.where} is incomplete: it has no {lacking}")
-            if not each.name.is_latest:
-                chosen = _open(each, unpickle)
-                break
-            latest = latest or _open(each, unpickle)
+            newest[each.scale] = _open(each, unpickle)
         except (CorruptCheckpointError, NoCheckpointError) as error:
             errors.append(error)
-    # A file called `last` has no number to go by, so it must show that it is further on.
-    if latest is not None and (chosen is None or _reach(latest) > _reach(chosen)):
-        chosen = latest
-    if chosen is None and len(errors) == 1:
+    if not newest and len(errors) == 1:
         raise errors[0]
-    if chosen is None:
+    if not newest:
         problems = "".join(f"\n  {error}" for error in errors[:10])
         raise CorruptCheckpointError(f"{folder} has no usable checkpoint:{problems}")
-    for problem in errors:
+    # Any but the first must show that it is further on.
+    chosen, *rivals = (newest[scale] for scale in SCALES if scale in newest)
+    doubts = []
+    for rival in rivals:
+        if (is_further := _is_further(rival, chosen)) is None:
+            doubts.append(f"nothing tells whether {rival.where} is newer")
+        chosen = rival if is_further else chosen
+    for problem in (*errors, *doubts):
         warn(f"{problem}; using {chosen.where}")
     return chosen
 
 
-def _reach(held: Held) -> tuple[int, int]:
-    return held.manifest.summary.epoch, held.manifest.summary.step
+def _is_further(one: Held, other: Held) -> bool | None:
+    """None if the two have no count in common."""
+    ours, theirs = ((held.progress.epoch, held.progress.step) for held in (one, other))
+    leads = [a - b for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
+    return leads > [0] * len(leads) if leads else None
 
 
 def _open(found: FileSet, unpickle: Unpickle) -> Held:
