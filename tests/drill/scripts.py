@@ -1,12 +1,11 @@
 """Training scripts with faults planted in them, and a quick way to drill them."""
 
 import os
-import runpy
-import sys
 import textwrap
 from dataclasses import dataclass
 
 from keepstep.drill.conduct import conduct
+from tests.drill.child import run_script
 from tests.support import processes
 
 _SCRIPT = """\
@@ -93,11 +92,11 @@ def write(folder, text):
     return path
 
 
-def drill(path, steps=14, kills=3, run=1, timeout=120, once_started=lambda: None):
+def drill(path, steps=14, kills=3, run=1, timeout=120, once_started=lambda: None, server=processes):
     """The real drill with real kills, of processes that need not import torch anew."""
 
     def start(variables, output):
-        child = processes.start(_run_script, str(path), dict(variables), str(output))
+        child = server.start(run_script, str(path), dict(variables), str(output))
         once_started()
         return _Forked(child)
 
@@ -105,7 +104,7 @@ def drill(path, steps=14, kills=3, run=1, timeout=120, once_started=lambda: None
 
 
 def run_for_real(path):
-    assert processes.call(_run_script, str(path), {}, os.devnull).code == 0
+    assert processes.call(run_script, str(path), {}, os.devnull).code == 0
 
 
 @dataclass
@@ -118,15 +117,3 @@ class _Forked:
 
     def poll(self):
         return self.child.code
-
-
-def _run_script(path, variables, output):
-    sink = os.open(output, os.O_WRONLY | os.O_APPEND)
-    os.dup2(sink, 1)
-    os.dup2(sink, 2)
-    os.environ.update(variables)
-    try:
-        runpy.run_path(path, run_name="__main__")
-    except Exception as error:
-        sys.excepthook(type(error), error, error.__traceback__)
-        raise SystemExit(1) from None

@@ -1,5 +1,7 @@
 """Each planted fault is found at the first step that it changes, and is named."""
 
+import functools
+
 import pytest
 
 from tests.drill.scripts import drill, script
@@ -12,11 +14,12 @@ class WarmUp:
 state["warm_up"] = warm_up = WarmUp()
 """
 _AVERAGE = "for a, b in zip(average.parameters(), net.parameters()): a.data.lerp_(b.data, 0.1)"
+_EMA = "for key, value in net.state_dict().items(): ema[key].lerp_(value, 0.1)"
 _PRIVATE = dict(top="NOISE = np.random.default_rng(0)", noise="NOISE.random()")
 
 FAULTS = {
-    "an optimizer left out": (
-        dict(set_up="del state['adam']"),
+    "an optimizer left out, beside a total for the log that is not to blame": (
+        dict(set_up="del state['adam']; total = 0", step="total += loss.item()"),
         (6, "state['net']", "optimizer", "adam"),
     ),
     "an unsaved scheduler": (
@@ -29,44 +32,59 @@ FAULTS = {
     ),
     "a counter in a plain attribute": (
         dict(forward="self.calls += 1; x = x * min(1, self.calls / 100)"),
-        (6, "state['net']", "attribute", "net.calls"),
+        (3, "state['net']", "attribute", "net.calls"),
     ),
     "a counter that acts only after the bound": (
         dict(forward="self.calls += 1; x = x * (self.calls < 1000)"),
-        (6, "`net.calls`", "attribute", "net.calls"),
+        (3, "`net.calls`", "attribute", "net.calls"),
     ),
     "a counter in a variable, whose effect comes later": (
         dict(inside="seen = 0", step="seen += 1\nif seen % 4 == 0: net.layers[0].bias.data /= 2"),
         (8, "state['net']", "variable", "seen"),
     ),
-    "a dataset's generator in a global": (_PRIVATE, (6, "the batch", "generator", "NOISE")),
+    "a dataset's generator in a global": (_PRIVATE, (3, "the batch", "generator", "NOISE")),
     "a dataset's generator in a global, with workers": (
         dict(_PRIVATE, set_up="loader = DataLoader(Points(), 4, num_workers=1)"),
         (9, "the batch", "generator", "NOISE"),
     ),
     "an average of the weights that training never reads": (
         dict(set_up="average = Net()", step=_AVERAGE),
-        (6, "`average`", "module", "average"),
+        (3, "`average`", "module", "average"),
+    ),
+    "such an average in a plain dict": (
+        dict(set_up="ema = {k: v.clone() for k, v in net.state_dict().items()}", step=_EMA),
+        (3, "`ema`", "weights", "ema"),
     ),
     "a load_state_dict that drops a field": (
         dict(set_up=_WARM_UP, step="warm_up.done += 1"),
-        (6, "state['warm_up']", "attribute", "warm_up.done"),
+        (3, "state['warm_up']", "attribute", "warm_up.done"),
     ),
     "an iterator that the script holds": (
         dict(set_up="extra = iter(range(99))", step="net.layers[2].bias.data += next(extra)"),
-        (6, "state['net']", "iterator", "extra"),
+        (3, "state['net']", "iterator", "extra"),
     ),
     "a draw that each launch makes once": (
         dict(inside="ready = False", step="if not ready: ready = bool(torch.rand(1) < 2)"),
-        (6, "torch's global generator", "draws", None),
+        (3, "torch's global generator", "draws", None),
     ),
 }
 
 
+@pytest.fixture(scope="module")
+def verdict_on(tmp_path_factory):
+    @functools.cache
+    def drilled(fault):
+        changes, (step, *_) = FAULTS[fault]
+        path = script(tmp_path_factory.mktemp("fault"), **changes)
+        # A kill at step 2 is the cheapest; the others are to be killed after an epoch's tail.
+        return drill(path, 3, kills=1) if step == 3 else drill(path, max(step + 1, 10), kills=2)
+
+    return drilled
+
+
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_found_and_named(tmp_path, fault):
-    changes, expected = FAULTS[fault]
-    verdict = drill(script(tmp_path, **changes))
+def test_a_fault_is_found_and_named(verdict_on, fault):
+    verdict, expected = verdict_on(fault), FAULTS[fault][1]
     assert verdict.answer == "not-exact", verdict.as_text()
     (cause,) = verdict.finding.causes
     assert (verdict.step, verdict.finding.differing[0].name, cause.kind, cause.name) == expected
@@ -74,34 +92,29 @@ def test_a_fault_is_found_and_named(tmp_path, fault):
     assert cause.fix in text and (cause.name is None or f"`{cause.name}`" in text)
 
 
-def test_it_says_which_part_differs_and_what_still_agrees(tmp_path):
-    finding = drill(script(tmp_path, **_PRIVATE)).finding
+def test_it_says_which_part_differs_and_what_still_agrees(verdict_on):
+    finding = verdict_on("a dataset's generator in a global").finding
     assert finding.differing[0].text == "the batch, in batch[0] but not in batch[1]"
     assert "torch's global generator" in finding.agreeing
     assert finding.differing[1].parts[0] == "layers.0.weight"
 
 
-def test_a_total_for_the_log_is_not_blamed_beside_the_real_cause(tmp_path):
-    changes = dict(set_up="del state['adam']; total = 0", step="total += loss.item()")
-    assert [c.name for c in drill(script(tmp_path, **changes)).finding.causes] == ["adam"]
-
-
 def test_a_limit_that_starts_over_changes_the_course_of_the_loops(tmp_path):
     step = "taken += 1\nif taken == 4: break"
-    verdict = drill(script(tmp_path, head="taken = 0", step=step))
+    verdict = drill(script(tmp_path, head="taken = 0", step=step), steps=5, kills=1)
     assert verdict.answer == "not-exact" and verdict.finding.differing[0].what == "loop"
     assert verdict.finding.causes[0].name == "taken"
 
 
 def test_a_directory_that_is_new_at_each_launch_is_never_called_exact(tmp_path):
-    verdict = drill(script(tmp_path, top="directory += str(os.getpid())"))
+    verdict = drill(script(tmp_path, top="directory += str(os.getpid())"), steps=2, kills=1)
     assert verdict.answer == "not-exact" and "started from scratch" in verdict.summary
     assert verdict.finding.causes[0].kind == "directory"
 
 
 def test_a_crash_that_comes_only_after_a_resume_is_shown(tmp_path):
-    verdict = drill(script(tmp_path, tail="print(loss)"))
-    assert verdict.answer == "not-exact" and "on an epoch's last batch" in verdict.summary
+    verdict = drill(script(tmp_path, step="if run.step == 0: first = loss\nprint(first)"), 2, 1)
+    assert verdict.answer == "not-exact" and "mid-epoch" in verdict.summary
     assert "UnboundLocalError" in verdict.output[-1] and "run.vars" in verdict.finding.causes[0].fix
 
 
@@ -130,7 +143,7 @@ UNSTEADY = {
 @pytest.mark.parametrize("source", UNSTEADY)
 def test_a_script_that_differs_even_unbroken_is_told_why(tmp_path, source):
     changes, expected = UNSTEADY[source]
-    verdict = drill(script(tmp_path, **changes), steps=6)
+    verdict = drill(script(tmp_path, **changes), steps=max(2, expected[0]))
     assert verdict.answer == "not-deterministic" and verdict.kills == []
     (cause,) = verdict.finding.causes
     assert (verdict.step, verdict.finding.differing[0].name, cause.kind, cause.name) == expected

@@ -48,10 +48,18 @@ def test_a_sound_script_is_exact_through_real_kills_of_each_kind(tmp_path):
     assert not (tmp_path / "real").exists() and not any(family(int(pid)) for pid in pids)
 
 
+def test_a_tail_that_reads_the_last_loss_costs_one_launch_and_no_exactness(tmp_path):
+    verdict = drill(script(tmp_path, tail="print(loss)"), steps=6)
+    assert verdict.answer == "exact", verdict.as_text()
+    assert [kill.where for kill in verdict.kills] == [MID, LAST, TAIL]
+    (warning,) = verdict.warnings
+    assert "one launch crashed (UnboundLocalError" in warning and "run.vars" in warning
+
+
 def test_a_real_run_is_neither_read_nor_changed_whatever_resume_says(tmp_path):
     run_for_real(script(tmp_path, epochs=1))
     before = contents(tmp_path / "real")
-    verdict = drill(script(tmp_path, top="options = dict(resume=5)"), steps=4, kills=1)
+    verdict = drill(script(tmp_path, top="options = dict(resume=5)"), steps=2, kills=1)
     assert verdict.answer == "exact" and verdict.kills[0].place.step < 5
     assert 'resume="auto" in place of resume=5' in verdict.notes[-1]
     assert before and contents(tmp_path / "real") == before
@@ -67,7 +75,7 @@ def test_with_init_from_the_steps_count_from_that_checkpoint(tmp_path):
 
 def test_what_differs_to_no_effect_is_named_beside_exact(tmp_path):
     step = "total += loss.item(); run.vars['clock'] = time.time()"
-    verdict = drill(script(tmp_path, head="total = 0", step=step), steps=7, kills=1)
+    verdict = drill(script(tmp_path, head="total = 0", step=step), steps=6, kills=1)
     assert verdict.answer == "exact"
     assert "run.vars['clock']" in verdict.notes[0] and "`total`" in verdict.notes[1]
     assert f"No kill fell {TAIL} or {LAST}" in verdict.notes[2]
@@ -109,7 +117,7 @@ def test_of_several_runs_the_chosen_one_is_drilled(tmp_path):
             count += 1
     """
     path = script(tmp_path, set_up=set_up)
-    first, second = drill(path, kills=1), drill(path, kills=1, run=2)
+    first, second = drill(path, kills=1), drill(path, steps=2, kills=1, run=2)
     assert first.answer == "exact" and first.directory.endswith("-first")
     assert "--run 2" in first.notes[0]
     assert second.answer == "not-exact" and second.finding.causes[0].name == "adam"
@@ -147,4 +155,4 @@ def test_objects_that_fail_when_looked_at_do_not_stop_the_script(tmp_path):
     """
     set_up = "loader.collate_fn = lambda items: (torch.stack([x for x, _ in items]), touchy)"
     changes = dict(top=top, set_up=set_up, batches="((x, 1) for x, _ in run.batches(loader))")
-    assert drill(script(tmp_path, **changes), steps=3, kills=1).answer == "exact"
+    assert drill(script(tmp_path, **changes), steps=2, kills=1).answer == "exact"

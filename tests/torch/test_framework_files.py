@@ -123,8 +123,8 @@ def test_a_trainers_folders(tmp_path, warned):
 def test_a_published_model_may_hold_a_mask_that_its_class_has_dropped(tmp_path):
     weights = (source := language_model()).state_dict()
     torch.save({**weights, "transformer.h.0.attn.bias": torch.ones(8, 8)}, tmp_path / "old.bin")
-    assert load(tmp_path / "old.bin", model := language_model()) == []
-    assert bits(model) == bits(source)
+    model = language_model()
+    assert load(tmp_path / "old.bin", model) == [] and bits(model) == bits(source)
     torch.save({**weights, "transformer.h.0.attn.gate": torch.ones(8, 8)}, tmp_path / "other.bin")
     with pytest.raises(MismatchError, match="only in the checkpoint"):
         load(tmp_path / "other.bin", model)

@@ -38,6 +38,7 @@ class Bench:
         *,
         fresh: bool,
         kill: Place | None = None,
+        spare: Place | None = None,
         variables: Mapping[str, str] | None = None,
     ) -> Trace:
         """Unless ``fresh``, the script finds the checkpoints of the launch before."""
@@ -48,7 +49,7 @@ class Bench:
         for file in (log, output):
             file.unlink(missing_ok=True)
             file.touch()
-        Orders(str(runs), str(log), self.run, steps, kill).write(orders)
+        Orders(str(runs), str(log), self.run, steps, kill, spare).write(orders)
         process = self.start({**(variables or {}), VARIABLE: str(orders)}, output)
         try:
             trace = self._follow(process, log)

@@ -9,7 +9,7 @@ from keepstep.drill.compare import Difference, Reference, Values
 from keepstep.drill.symptoms import contrast, title
 from keepstep.drill.trace import Trace
 from keepstep.drill.verdict import Cause, listed
-from keepstep.engine.drilled.log import Name
+from keepstep.engine.drilled.log import WEIGHTS, Name
 
 TRAINED = ("optimizer", "scheduler", "scaler", "module")
 """Kinds of object that exist to be trained or to steer training."""
@@ -40,6 +40,12 @@ def lost(name: Name, values: tuple[str | None, str | None]) -> Cause:
         if name.owner.endswith(">"):
             fix = "Take it out of that closure, and add it to the state that Run is given."
         return Cause(name.kind, name.owner, f"{text}, so a resume starts it afresh.", fix)
+    if (values[0] or "").startswith(WEIGHTS):
+        text = (
+            f"{subject} looks like a copy of the weights, such as their average, and is not saved."
+        )
+        fix = "Keep it in a module, or an object with state_dict and load_state_dict, in state."
+        return Cause("weights", name.owner, text, fix)
     what = "a plain variable" if name.kind == "variable" else "a plain attribute"
     text = f"{subject} is {what} that a resume does not restore{contrast(values, 'resumed')}."
     return Cause(name.kind.split()[-1], name.owner, text, _FIXES[name.kind])

@@ -10,11 +10,11 @@ from pathlib import Path
 from keepstep.drill import causes, chance, failures, notes, symptoms
 from keepstep.drill.bench import Bench
 from keepstep.drill.compare import GENERATORS, Difference, Reference, first_real, harmless, spell
-from keepstep.drill.kills import Kill, choose_kills
+from keepstep.drill.kills import Kill, choose_kills, spare_for
 from keepstep.drill.processes import Start, undisturbed
 from keepstep.drill.trace import Trace
 from keepstep.drill.verdict import Cause, Differing, Finding, Verdict
-from keepstep.engine.drilled.log import Name
+from keepstep.engine.drilled.log import WEIGHTS, Name
 
 
 def conduct(
@@ -78,13 +78,22 @@ class _Drill:
         stop, directory = self._origin + self._steps, reference.trace.directory
         last: Kill | None = None
         quiet: list[Difference] = []
-        for kill in (*kills, None):
+        waiting = [*kills, None]
+        while waiting:
+            kill = waiting[0]
             began = last.place.step if last else self._origin
             title = f"resumed at step {began}" if last else "from the start"
             title += f", until a kill at step {kill.place.step} ({kill.where})" if kill else ""
             # One step more than the kill needs ends a launch that has missed its place.
             steps = (min(stop, kill.place.step + 1) if kill else stop) - began
-            trace = self._bench.launch(title, steps, fresh=not last, kill=kill and kill.place)
+            spare = spare_for(reference.points, kill)
+            trace = self._bench.launch(
+                title, steps, fresh=not last, kill=kill and kill.place, spare=spare and spare.place
+            )
+            if trace.withdrawn and (earlier := spare_for(reference.points, last)):
+                self._warnings.append(failures.cost_a_launch(trace))
+                last = earlier
+                continue
             self._warnings += trace.warnings
             differences = reference.differences(trace, last and last.place)
             if last is None:
@@ -102,7 +111,7 @@ class _Drill:
                 quiet += differences
             if kill is not None:
                 self._killed.append(kill)
-            last, directory = kill, trace.directory
+            last, directory = waiting.pop(0), trace.directory
         return self._alike(reference, quiet)
 
     def _differs(
@@ -191,6 +200,6 @@ class _Drill:
 
 
 def _is_grave(name: Name, value: str | None) -> bool:
-    """A module's own count is part of the model. Any other variable may well be for the log."""
+    """A module's own count, or a copy of the weights, matters. The rest may be for the log."""
     is_count = name.kind in ("module attribute", "state attribute") and (value or "").isdigit()
-    return name.kind in causes.TRAINED or is_count
+    return name.kind in causes.TRAINED or is_count or (value or "").startswith(WEIGHTS)

@@ -71,6 +71,16 @@ def failed_resumed(trace: Trace, kill: Kill) -> Verdict:
     return Verdict("not-exact", f"Not exact: {resumed}.", finding=finding, output=trace.output)
 
 
+def cost_a_launch(trace: Trace) -> str:
+    error = trace.output[-1] if trace.output else trace.detail
+    return (
+        f"After the kill on an epoch's last batch, one launch crashed ({error}), as the tail ran "
+        "with no step before it. The next launch went on from the checkpoint before, and nothing "
+        "was lost. A preemption at that step would do the same. To prevent it, keep what the tail "
+        'reads in run.vars, as in run.vars["loss"] = loss.item().'
+    )
+
+
 def not_resumed(trace: Trace, kill: Kill, directory: str | None) -> Verdict:
     did = "started from scratch" if trace.resumed is None else f"resumed at step {trace.resumed}"
     summary = f"Not exact: after the kill at step {kill.place.step}, the script {did}."

@@ -35,6 +35,14 @@ def possible_kills(points: Sequence[Point]) -> list[Kill]:
     return kills
 
 
+def spare_for(points: Sequence[Point], kill: Kill | None) -> Kill | None:
+    """A tail that fails with no step before it sends a real run back to an earlier checkpoint."""
+    if kill is None or kill.where != LAST:
+        return None
+    possible = possible_kills(points)
+    return possible[at - 1] if (at := possible.index(kill)) else None
+
+
 def choose_kills(points: Sequence[Point], count: int) -> list[Kill]:
     """One of each kind, and the rest spread out; in the order that they are reached."""
     possible = possible_kills(points)

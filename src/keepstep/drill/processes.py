@@ -55,8 +55,8 @@ def family(leader: int) -> set[int]:
     parents, found = {}, set()
     with suppress(OSError):
         for name in filter(str.isdigit, os.listdir("/proc")):
-            with suppress(OSError, ValueError):
-                status = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
+            with suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb", 0) as file:
+                status = file.read(1024).rpartition(b")")[2].split()
                 state, parent, _, session = status[:4]
                 # A leader with threads left is a zombie already, and still holds its files.
                 if state != b"Z" or int(status[17]) > 1:
@@ -91,4 +91,5 @@ def kill_all(process: Process) -> None:
                 os.kill(pid, signal.SIGKILL)
         time.sleep(POLL_SECONDS)
         # One in a session of its own is no longer family once its parent is gone.
-        doomed = family(process.pid) | {pid for pid in doomed if pid in family(pid)}
+        left = family(process.pid)
+        doomed = left | {pid for pid in doomed - left - {process.pid} if pid in family(pid)}

@@ -46,6 +46,8 @@ class Trace:
     pid: int | None = None
     opened: bool = False
     resumed: int | None = None
+    withdrawn: bool = False
+    """Whether it failed in such a way that the next launch takes the checkpoint before."""
     first_step: int = 0
     how: str | None = None
     """``killed``, ``bound``, ``finished``, ``error`` or ``refused``, as the launch reported it;
@@ -79,6 +81,8 @@ class Trace:
                     self.pid = event["pid"]
             case "opened":
                 self.opened, self.resumed = True, event["resumed"]
+            case "withdrawn":
+                self.withdrawn = True
             case "arrival":
                 self.arrivals = [*self.arrivals[-1:], _paired(self._names, event["values"])]
             case "start":

@@ -75,7 +75,7 @@ def begin_drilled(
     # Made anew and not copied, so that a setting that names another place is never carried over.
     settings = Settings(
         policy=None if is_drilled else settings.policy,
-        retention=Retention(Last(1)),
+        retention=Retention(Last(2 if orders.spare else 1)),
         config=settings.config,
         resume="auto",
         end_time=None,
@@ -102,7 +102,7 @@ class _Bystander(Launch):
 
 
 class _Drilled(Launch):
-    """Saves only where it is to be killed. The code after its run is never reached."""
+    """Saves only where it is told to. The code after its run is never reached."""
 
     def __init__(
         self,
@@ -150,17 +150,25 @@ class _Drilled(Launch):
             place = Place(step, epoch, "start")
         if place is not None:
             drill.look(place, last_batch=bool(others.get("before_tail")))
-        if place is not None and place == drill.orders.kill:
+        is_saved = place is not None and place in (drill.orders.kill, drill.orders.spare)
+        if is_saved:
             super().request({})
             try:
                 super().boundary(where, epoch_ended=epoch_ended, **others)
                 self.wait()
             except StorageError as error:
                 _stop(drill.recorder, "refused", f"{error}. Set TMPDIR to a folder with room")
-            _stop(drill.recorder, "killed")
+            if place == drill.orders.kill:
+                _stop(drill.recorder, "killed")
         if step - drill.first_step >= drill.orders.steps:
             _stop(drill.recorder, "bound")
-        super().boundary(where, epoch_ended=epoch_ended, **others)
+        if not is_saved:
+            super().boundary(where, epoch_ended=epoch_ended, **others)
+
+    def withdraw_resumed(self) -> bool:
+        if withdrawn := super().withdraw_resumed():
+            self._drill.recorder.tell("withdrawn")
+        return withdrawn
 
     def finish(self, where: Where, *, save: bool) -> None:
         self._drill.look(Place(where[0], where[1], "end"))

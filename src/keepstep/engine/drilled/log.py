@@ -38,6 +38,8 @@ Prints = dict[Name, str]
 
 TEXT = "#s"
 """Begins the hash of a string in a variable."""
+WEIGHTS = "#w"
+"""Begins the hash of a list or a dict of tensors, in a variable, that looks like a model's."""
 TENSOR = "#t"
 """Begins the hash of a saved value that is a tensor or an array, or has one in it."""
 
@@ -52,6 +54,8 @@ class Orders:
     steps: int
     """How many steps this launch may take."""
     kill: Place | None = None
+    spare: Place | None = None
+    """Where to take a checkpoint before that, for a resume to fall back to."""
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
@@ -60,7 +64,8 @@ class Orders:
     def read(cls, path: str) -> Orders:
         try:
             fields = json.loads(Path(path).read_text())
-            return cls(**{**fields, "kill": fields["kill"] and Place(*fields["kill"])})
+            places = {key: fields[key] and Place(*fields[key]) for key in ("kill", "spare")}
+            return cls(**{**fields, **places})
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise KeepstepError(
                 f"{VARIABLE} is set, but {path} is no drill's file ({error}). In a drill, the "

@@ -234,11 +234,16 @@ def _variables() -> dict[str, Any]:
             spaces[id(frame.f_globals)] = frame.f_globals.get("__name__", ""), frame.f_globals
     for name, space in spaces.values():
         _add(found, space, f"{name}.", always=False)
-    for name, module in list(sys.modules.items()):
-        space = vars(module) if type(module) is ModuleType else {}
-        if type(file := space.get("__file__")) is str and _is_users_file(file):
-            _add(found, {} if id(space) in spaces else space, f"{name}.", always=True)
+    for name, space in _users_modules(len(sys.modules)):
+        _add(found, {} if id(space) in spaces else space, f"{name}.", always=True)
     return found
+
+
+@functools.lru_cache(maxsize=1)
+def _users_modules(imported: int) -> list[tuple[str, dict[str, Any]]]:
+    """There are thousands of modules, so they are looked through only when their number changes."""
+    spaces = ((n, vars(m)) for n, m in list(sys.modules.items()) if type(m) is ModuleType)
+    return [(n, s) for n, s in spaces if type(f := s.get("__file__")) is str and _is_users_file(f)]
 
 
 def _add(found: dict[str, Any], space: dict[str, Any], prefix: str, always: bool) -> None:

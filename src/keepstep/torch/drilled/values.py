@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keepstep.engine.drilled.log import TEXT
+from keepstep.engine.drilled.log import TEXT, WEIGHTS
 from keepstep.engine.drilled.prints import combined, hashed
 from keepstep.torch import rng
 from keepstep.torch.memory import bytes_of, plain_mode
@@ -81,7 +81,15 @@ def _of_members(value: Any, whole: bool, depth: int) -> str:
     else:
         size, flat = 0, list(fields_of(value).values()) if whole else []
         depth += 1  # Objects refer to each other, and to far more than a batch.
-    return combined((size, *(of_value(member, whole=whole, depth=depth) for member in flat)))
+    found = combined((size, *(of_value(member, whole=whole, depth=depth) for member in flat)))
+    return WEIGHTS + found[1:] if _are_weights(flat) else found
+
+
+def _are_weights(members: list[Any]) -> bool:
+    """Matrices with vectors among them. A batch has fewer, and outputs are all of one rank."""
+    tensors = [member for member in members if issubclass(type(member), torch.Tensor)]
+    ranks = [tensor.ndim for tensor in tensors if is_dense(tensor) and tensor.is_floating_point()]
+    return 1 in ranks and sum(rank > 1 for rank in ranks) > 1
 
 
 def _of_tensor(tensor: torch.Tensor, whole: bool) -> str:
