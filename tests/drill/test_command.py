@@ -19,7 +19,8 @@ _WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import keepstep.__mai
 
 # No optimizer: making one imports as much again as torch itself.
 _WORDS = """
-import sys, time
+import gc, sys, time
+gc.disable()  # Collections would slow the imports.
 import torch
 from keepstep.torch import Run
 

@@ -113,9 +113,12 @@ def test_a_directory_that_is_new_at_each_launch_is_never_called_exact(tmp_path):
 
 
 def test_a_crash_that_comes_only_after_a_resume_is_shown(tmp_path):
-    verdict = drill(script(tmp_path, step="if run.step == 0: first = loss\nprint(first)"), 2, 1)
-    assert verdict.answer == "not-exact" and "mid-epoch" in verdict.summary
-    assert "UnboundLocalError" in verdict.output[-1] and "run.vars" in verdict.finding.causes[0].fix
+    changes = dict(head="losses = []", step="losses.append(loss)", tail="torch.stack(losses)")
+    verdict = drill(script(tmp_path, **changes), steps=6)
+    assert verdict.answer == "not-exact" and "on an epoch's last batch" in verdict.summary
+    (cause,) = verdict.finding.causes
+    assert "non-empty" in verdict.output[-1] and "run.vars" in cause.fix
+    assert "the tail runs with no step before it" in cause.text
 
 
 UNSTEADY = {

@@ -127,6 +127,12 @@ def test_incomplete_and_damaged_sets_are_passed_over_loudly(tmp_path, warned):
         load(tmp_path)
 
 
+def test_a_pickled_model_beside_the_series_is_passed_over_loudly(tmp_path, warned):
+    fill(tmp_path, "epoch_1.pt")
+    saved(tmp_path / "model_final.pt", nn.Linear(1, 1))
+    assert taken(tmp_path) == ["epoch_1.pt"] and "model_final.pt holds" in warned()[0]
+
+
 def test_a_file_that_needs_trust_is_not_passed_over(tmp_path):
     fill(tmp_path, "epoch_1.pt")
     fill(tmp_path, "epoch_2.pt", extra=slice(1))

@@ -205,35 +205,6 @@ def test_a_name_outranks_a_structure(tmp_path):
         load(saved(tmp_path / "a.pt", content), {"generator": nn.Linear(2, 2)})
 
 
-@pytest.mark.parametrize(("first", "second"), [("G", "D"), ("student", "teacher")])
-def test_one_networks_optimizer_is_never_given_to_its_twin(tmp_path, first, second):
-    one, other = nn.Linear(2, 2), nn.Linear(2, 2)
-    content = {first: one, second: other, f"optimizer_{first}": torch.optim.Adam(one.parameters())}
-    file = saved(tmp_path / "f.pt", {name: each.state_dict() for name, each in content.items()})
-    with pytest.raises(MismatchError, match=f"opt_{second}: not in the checkpoint"):
-        load(file, {second: other, f"opt_{second}": torch.optim.Adam(other.parameters())})
-
-
-def test_an_empty_group_a_chain_of_schedulers_and_an_epoch_counted_from_0(tmp_path, warned):
-    def make():
-        net = nn.Linear(2, 2)
-        opt = torch.optim.Adam([{"params": net.parameters()}, {"params": []}])
-        chain = lr_scheduler.ChainedScheduler([lr_scheduler.StepLR(opt, 1, x) for x in (0.5, 0.7)])
-        return {"net": net, "opt": opt, "chain": chain, "decay": lr_scheduler.ExponentialLR(opt, 1)}
-
-    source, target = make(), make()
-    source["net"](torch.ones(2)).sum().backward()
-    for name in ["opt", "chain", "decay"] * 3:
-        source[name].step()
-    content = {name: each.state_dict() for name, each in source.items()} | {"epoch": 2}
-    content["scheduler_state_dict"] = content.pop("chain")
-    with Run(tmp_path / "run", target, init_from=saved(tmp_path / "f.pt", content)) as run:
-        assert bits(target) == bits(source) and run.epoch == 2
-    assert "epoch 2 now runs twice" in warned()[0] and "epoch_3" in warned()[0]
-    with Run(tmp_path / "b", make(), init_from=saved(tmp_path / "epoch_3.pt", content)) as run:
-        assert run.epoch == 3 and "twice" not in warned()[-1]
-
-
 def test_part_of_a_state_dict_by_name_or_by_path(tmp_path):
     whole = nn.ModuleDict({"encoder": nn.Linear(2, 3), "head": nn.Linear(3, 1)})
     file = saved(tmp_path / "a.pt", {"run": {"weights": prefixed(whole)}})

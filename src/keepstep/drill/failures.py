@@ -51,13 +51,10 @@ def failed_resumed(trace: Trace, kill: Kill) -> Verdict:
         verdict = undecided(resumed, trace)
         verdict.notes.append("Unbroken, it did not stall. If it is only slow, raise --timeout.")
         return verdict
-    if trace.detail in ("NameError", "UnboundLocalError", "ZeroDivisionError"):
-        skipped = (
-            "the tail runs with no step before it"
-            if kill.where == LAST
-            else "earlier steps are skipped"
-        )
-        text = f"On this resume {skipped}, so a variable that steps set is missing or still zero."
+    in_tail = kill.where == LAST and trace.opened and not trace.points
+    if in_tail or trace.detail in ("NameError", "UnboundLocalError", "ZeroDivisionError"):
+        skipped = "the tail runs with no step before it" if in_tail else "earlier steps are skipped"
+        text = f"On this resume {skipped}, so what steps set is missing, empty or still zero."
         fix = "Keep the values that must last, such as the last loss or a total, in run.vars."
     elif not trace.opened and trace.directory is not None:
         text = "The script's own checkpoint could not be loaded; its output says why."
@@ -75,9 +72,9 @@ def cost_a_launch(trace: Trace) -> str:
     error = trace.output[-1] if trace.output else trace.detail
     return (
         f"After the kill on an epoch's last batch, one launch crashed ({error}), as the tail ran "
-        "with no step before it. The next launch went on from the checkpoint before, and nothing "
-        "was lost. A preemption at that step would do the same. To prevent it, keep what the tail "
-        'reads in run.vars, as in run.vars["loss"] = loss.item().'
+        "with no step before it. The next launch went on from the checkpoint before. A preemption "
+        "at that step would do the same. To prevent it, keep what the tail reads in run.vars, as "
+        'in run.vars["loss"] = loss.item().'
     )
 
 

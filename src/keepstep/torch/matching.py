@@ -84,7 +84,7 @@ class _Matcher:
         ]
         self._labels = [*self._objects, *self._networks]
         weights = (x for x, e in self._objects.items() if e.type == roles.WEIGHTS)
-        self._sides = {"g", "d", *map(gist, weights)} - {""}
+        self._sides = set(map(gist, weights)) - {""}
         # A file may be the state of one custom object, and then its entries are only its parts.
         if isinstance(source, Held) and (whole := as_entry(self._root)).type == roles.OTHER:
             self._known[_WHOLE] = whole
@@ -181,7 +181,8 @@ class _Matcher:
 
     def _is_anothers(self, name: str, label: str) -> bool:
         """``opt_d`` is never given ``optimizer_G``, however alike the two networks are."""
-        return not self._lone and len({gist(name), gist(label)} & self._sides) == 2
+        pair = {gist(name), gist(label)}
+        return not self._lone and len(pair) == 2 and (pair == {"g", "d"} or pair <= self._sides)
 
     def _find(self, label: str) -> bool:
         if label not in self._known and (entry := look_up(self._objects, self._root, label)):

@@ -100,26 +100,26 @@ def sets_in(folder: str) -> list[FileSet]:
 
 def _sets_of_files(folder: str) -> list[FileSet]:
     singles = [one_file(path) for path in _checkpoint_files(folder)]
+    orders = _orders_of_a_series([each.name for each in singles if each.name.order])
+    series = {each.name.series for each in singles if each.name.order in orders}
     groups: dict[tuple[str, tuple[int, ...]], list[FileSet]] = defaultdict(list)
     for single in singles:
-        if single.name.order:
-            groups["latest" if single.name.is_latest else "", single.name.order].append(single)
-    # A pretrained resnet50.pth often lies beside the checkpoints, and is not their fiftieth.
-    times = Counter(single.name.series for group in groups.values() for single in group)
-    counting = [
-        group
-        for group in groups.values()
-        if any(_counts(x.name) or (x.name.doubtful and times[x.name.series] > 1) for x in group)
-    ] or [group for group in groups.values() if any(times[x.name.series] > 1 for x in group)]
-    groups = defaultdict(list, {k: g for k, g in groups.items() if k[0] or g in counting})
-    series = {single.name.series for group in counting for single in group}
-    # Many scripts number a copy now and then, and keep the newest under a name with no number.
-    for single in singles if counting else ():
-        bare = without(_FINAL, single.name.series)
-        if not single.name.order and (bare != single.name.series or bare in series):
+        name, bare = single.name, without(_FINAL, single.name.series)
+        if name.is_latest or name.order in orders:
+            groups["latest" if name.is_latest else "", name.order].append(single)
+        # Many scripts number a copy now and then, and keep the newest under a name with no number.
+        elif orders and not name.order and (bare != name.series or bare in series):
             renamed = FileSet(single.where, {bare: single.where}, Name(bare, is_latest=True))
-            groups["unnumbered" if bare == single.name.series else "final", ()].append(renamed)
+            groups["unnumbered" if bare == name.series else "final", ()].append(renamed)
     return [_joined(folder, group, scale) for (scale, _), group in groups.items()]
+
+
+def _orders_of_a_series(names: list[Name]) -> set[tuple[int, ...]]:
+    """A pretrained resnet50.pth often lies beside the checkpoints, and is not their fiftieth."""
+    times = Counter(name.series for name in names)
+    repeated = [name for name in names if times[name.series] > 1 and not name.is_latest]
+    sure = [*filter(_counts, names), *(name for name in repeated if name.doubtful is not None)]
+    return {name.order for name in sure or repeated}
 
 
 def _counts(name: Name) -> bool:

@@ -9,7 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from keepstep._log import warn
-from keepstep.errors import CorruptCheckpointError, NoCheckpointError, storage_errors
+from keepstep.errors import (
+    CorruptCheckpointError,
+    NoCheckpointError,
+    UntrustedError,
+    storage_errors,
+)
 from keepstep.format.compare import listed
 from keepstep.format.foreign import recognise as formats
 from keepstep.format.foreign.facts import describe
@@ -50,6 +55,10 @@ def _newest(folder: str, found: list[FileSet], unpickle: Unpickle) -> Held:
                 raise CorruptCheckpointError(f"{each.where} is incomplete: it has no {lacking}")
             newest[each.scale] = _open(each, unpickle)
         except (CorruptCheckpointError, NoCheckpointError) as error:
+            errors.append(error)
+        except UntrustedError as error:
+            if each.scale not in ("final", "unnumbered"):  # Those are often a whole pickled model.
+                raise
             errors.append(error)
     if not newest and len(errors) == 1:
         raise errors[0]
