@@ -219,6 +219,16 @@ def test_a_model_that_does_not_fit_is_explained_and_left_unchanged(tmp_path):
     assert fit(tmp_path) == fit()
 
 
+def test_a_wrapper_that_is_added_between_launches_changes_nothing(tmp_path):
+    class Wrapped(Net):
+        def __init__(self):
+            super().__init__()
+            self.backbone = torch.nn.DataParallel(self.backbone)
+
+    fit(tmp_path, max_steps=4)
+    assert fit(tmp_path, net=Wrapped) == fit(net=Wrapped)
+
+
 def test_a_new_batch_size_loses_no_validation_and_says_so(tmp_path, warned):
     fit(tmp_path, max_steps=4)
     result = fit(tmp_path, batch_size=4)

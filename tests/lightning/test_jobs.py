@@ -69,10 +69,16 @@ def test_all_ranks_hear_why_the_first_cannot_resume(tmp_path):
 
 def fit_forked(job, **options):
     os.environ.update(PL_GLOBAL_SEED="0", GLOO_SOCKET_IFNAME="lo")
-    return fit(job, devices=2, strategy="ddp_fork", **options)
+    return fit(job, **{"devices": 2, "strategy": "ddp_fork", **options})
 
 
 def test_ranks_that_lightning_starts_itself_are_served(tmp_path):
     launch(fit_forked, dict(max_steps=2), tmp_path)
     assert launch(fit_forked, {}, tmp_path).result == launch(fit_forked, {}).result
     assert steps_in(tmp_path) == [5, 6]
+
+
+def test_three_ranks_are_told_that_their_sums_may_differ(tmp_path):
+    launches = [launch(fit_forked, dict(devices=3, max_steps=n), tmp_path) for n in (1, 2)]
+    (warning,) = warnings_of(launches)
+    assert "three or more ranks" in warning and steps_in(tmp_path) == [1, 2]

@@ -48,6 +48,23 @@ def test_a_tail_that_needs_a_steps_variable_fails_once_with_the_reason(tmp_path,
     assert steps_in(tmp_path)[-1] == 6
 
 
+@pytest.mark.parametrize("summary", [torch.stack, max, lambda losses: losses[-1]])
+def test_so_does_one_that_needs_a_list_that_the_steps_fill(tmp_path, summary):
+    def launch(crash=False):
+        with Run(tmp_path, {}, every=Every(steps=1)) as run:
+            for _ in run.epochs(2):
+                summary([torch.tensor(batch) for batch in run.batches(range(3))])
+                if crash:
+                    raise Crash
+
+    with pytest.raises(Crash):
+        launch(crash=True)
+    with pytest.raises((RuntimeError, ValueError, IndexError)):
+        launch()
+    launch()
+    assert steps_in(tmp_path)[-1] == 6
+
+
 def test_a_save_that_is_tied_to_no_step_waits_for_the_tail(tmp_path):
     time = VirtualTime()
     with pytest.raises(Crash), time.run(tmp_path, {}, every=Every("3s"), keep=Last(9)) as run:

@@ -168,7 +168,7 @@ class Fit(Patches):
         if self._restoring is not None:
             self._restoring.put_back()
             self._restoring = None
-            self._per_rank.restore(self._session.saved["rank"])
+            self._per_rank.restore(self._session)
             self._feeding.resume(self._mid_epoch, has_work=not self._ended)
         self._metrics_before = self._internals.metrics
         self._session.start_at(self._where(), has_work=not self._ended)

@@ -15,6 +15,7 @@ from keepstep.lightning.private import Internals, metric_state
 from keepstep.torch.gradients import Gradients, restore_gradients
 from keepstep.torch.switches import Switches
 from keepstep.trainers import replica
+from keepstep.trainers.session import Session
 
 
 class PerRank:
@@ -52,8 +53,8 @@ class PerRank:
             "replica": replica.export(self._module, self._trainer.model, self._trainer.global_rank),
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        device = self._trainer.strategy.root_device
+    def restore(self, session: Session) -> None:
+        saved, device = session.saved["rank"], self._trainer.strategy.root_device
         # Copies, as metrics that shared their totals each add to them at their first update.
         saved = apply_to_collection(saved, torch.Tensor, lambda x: x.to(device, copy=True))
         self._switches.restore(saved["switches"])
@@ -62,7 +63,7 @@ class PerRank:
         for name, metric in self._metrics():
             for key, value in saved["metrics"].get(name, {}).items():
                 setattr(metric, key, value)
-        replica.restore(self._module, self._trainer.model, saved["replica"])
+        replica.restore(self._module, self._trainer.model, saved["replica"], session)
 
     def _metrics(self) -> Iterator[tuple[str, Metric]]:
         for name, module in self._module.named_modules():

@@ -12,6 +12,7 @@ from keepstep.engine.reader import Stored
 from keepstep.errors import MismatchError
 from keepstep.format.compare import Config, Difference, Form, compare, mismatch
 from keepstep.format.config import config_changes
+from keepstep.format.wrappers import align
 from keepstep.lightning import contents
 from keepstep.lightning.private import Internals
 from keepstep.torch import optimizers, private
@@ -66,21 +67,23 @@ class Restoring:
 
     def _load_model(self, load: Any, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """By now ``on_load_checkpoint`` has had its chance to make the two fit."""
-        module = self._trainer.lightning_module
-        saved, live = _shapes(checkpoint["state_dict"]), _shapes(module.state_dict())
+        module, state = self._trainer.lightning_module, checkpoint["state_dict"]
+        live = _shapes(module.state_dict())
+        if (keys := align(state, live)) != {key: key for key in state}:
+            state = {keys[key]: value for key, value in state.items()}
+        saved = _shapes(state)
         if type(module).load_state_dict is not torch.nn.Module.load_state_dict:
             saved = live = {}
         for prefix, owner in module.named_modules():
             if private.resizes_on_load(owner):
-                own = (key for key in (*saved, *live) if key.startswith(prefix))
-                for key in list(own):
+                for key in [key for key in (*saved, *live) if key.startswith(prefix)]:
                     saved.pop(key, None), live.pop(key, None)
         if not strict:
             saved = {key: form for key, form in saved.items() if key in live}
             live = {key: live[key] for key in saved}
         if found := compare("model", saved, live):
             raise self._mismatch(found)
-        load(checkpoint, strict=strict)
+        load({**checkpoint, "state_dict": state}, strict=strict)
 
     def _load_optimizers(self, load: Any, checkpoint: Mapping[str, Any]) -> None:
         states, live = checkpoint["optimizer_states"], self._trainer.optimizers

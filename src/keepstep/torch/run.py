@@ -43,6 +43,9 @@ from keepstep.torch.watch import OptimizerWatch
 
 T = TypeVar("T")
 
+_OF_EMPTY_VALUES = (ValueError, IndexError, KeyError, TypeError, AttributeError, RuntimeError)
+"""What code raises on a list with nothing in it yet, or on a None that a step would replace."""
+
 
 class Run:
     """Starts or resumes the training in ``directory``; use it as a context manager.
@@ -283,9 +286,11 @@ class Run:
 
     def _explain(self, error: BaseException) -> None:
         """Code after a loop may read what only a step sets, such as the last loss."""
-        if not isinstance(error, NameError | ZeroDivisionError):
-            return
-        if self._loop.lacks_a_step or self._loop.replaying:
+        is_unset = isinstance(error, NameError | ZeroDivisionError)
+        is_empty = type(error) in _OF_EMPTY_VALUES
+        if (is_unset and self._loop.replaying) or (
+            (is_unset or is_empty) and self._loop.lacks_a_step
+        ):
             withdrawn = self._loop.lacks_a_step and self._launch.withdraw_resumed()
             warn(
                 "this error came after a loop that had no step left on resuming. If the code there "

@@ -214,7 +214,8 @@ class Training(Patches):
                 restore(stored, state, only=names, growing=names)
             records.restore(trainer, saved["records"])
             self._switches.restore(saved["switches"])
-            replica.restore(objects.plain_model(trainer), trainer.model_wrapped, saved["replica"])
+            model = objects.plain_model(trainer)
+            replica.restore(model, trainer.model_wrapped, saved["replica"], self._session)
             trainer.control.should_training_stop = self._ended
         self._stored, self._started = None, True
         self._logged = len(trainer.state.log_history)
