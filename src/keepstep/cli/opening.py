@@ -9,9 +9,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from keepstep.engine.recovery import read_newest
+from keepstep.engine.sources import read_source
 from keepstep.errors import KeepstepError
-from keepstep.format.foreign.opening import open_foreign
 from keepstep.format.source import Source
 from keepstep.storage.local import LocalStorage
 
@@ -32,9 +31,8 @@ def read_any(path: str, trusted: bool, use: Callable[[Source], T]) -> T:
 
         return unpickle(file, kind, trusted=trusted)
 
-    storage = LocalStorage(path, "PATH")
-    held = open_foreign(os.path.abspath(os.path.expanduser(path)), read_torch)
-    return read_newest(storage, use) if held is None else use(held)
+    LocalStorage(path, "PATH")  # It refuses what is no path.
+    return read_source(os.path.abspath(os.path.expanduser(path)), read_torch, use)
 
 
 def need_torch(doing: str) -> None:
