@@ -14,8 +14,9 @@ from keepstep.engine import catalog
 from keepstep.engine.clock import Clock
 from keepstep.engine.reader import Stored
 from keepstep.errors import ArgumentError
-from keepstep.mindspore import data_workers, private
+from keepstep.mindspore import data_workers, private, workers
 from keepstep.mindspore.config import AdaptiveCheckpointConfig, fixed_policy
+from keepstep.mindspore.roll_call import Seat
 from keepstep.mindspore.training import Plan, Training, checked_prefix
 from keepstep.storage.local import LocalStorage
 
@@ -32,21 +33,29 @@ class _Hooks(ModelCheckpoint):
     _last: Training | None = None
     _latest = ""
     _counted: int | None = None
+    _seat: Seat | None = None
+    _step_began: float | None = None
+    """Of a first step that ran before there was a ``Training`` to time it."""
     _depth = 0
 
     def __enter__(self) -> Any:
         self._depth += 1  # fit enters its callbacks once more, around each validation.
-        data_workers.shelter(self)
+        if self._depth == 1:
+            data_workers.shelter(self)
+            self._seat = workers.take_seat()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._depth -= 1
         if not self._depth:
             data_workers.release(self)
+            seat, self._seat = self._seat, None
+            if seat is not None:
+                seat.leave()
             self._close(error)
 
     def begin(self, run_context: Any) -> None:
-        self._counted = None
+        self._counted = self._step_began = None
         if self._training is not None:  # It was opened to resume.
             run_context.original_args().cur_step_num = self._training.step_count
 
@@ -55,7 +64,11 @@ class _Hooks(ModelCheckpoint):
             self._counted = run_context.original_args().cur_step_num
 
     def step_begin(self, run_context: Any) -> None:
-        self._attached(run_context)
+        data_workers.reclaim_sigterm()
+        if self._training is None and self._seat is not None:
+            self._step_began = self._plan.clock.now()  # Who else has a callback shows after it.
+        else:
+            self._attached(run_context)
 
     def step_end(self, run_context: Any) -> None:
         self._attached(run_context).step()
@@ -74,7 +87,10 @@ class _Hooks(ModelCheckpoint):
     def _ignore(self, run_context: Any) -> None:
         """Evaluation, too, would come to the old names."""
 
-    on_eval_begin = on_eval_epoch_begin = on_eval_step_begin = _ignore
+    def on_eval_step_begin(self, run_context: Any) -> None:
+        data_workers.reclaim_sigterm()
+
+    on_eval_begin = on_eval_epoch_begin = _ignore
     on_eval_step_end = on_eval_epoch_end = on_eval_end = _ignore
 
     def _attached(self, run_context: Any) -> Training:
@@ -82,15 +98,20 @@ class _Hooks(ModelCheckpoint):
         training = self._training
         if training is None or not training.is_attached:
             params, directory = run_context.original_args(), self._plan.directory
+            spent = 0.0 if self._step_began is None else self._plan.clock.now() - self._step_began
             chosen = directory(params) if callable(directory) else directory
             training = training or self._open(chosen, params.train_network, None)
-            training.attach(params, self._counted or 0)
+            training.attach(params, self._counted or 0, spent)
         return training
 
     def _open(
         self, directory: str, network: Any, restore: Callable[[Stored], None] | None
     ) -> Training:
-        training = Training(self._plan, directory, network, restore)
+        together = workers.are_several()
+        if self._seat is not None and restore is None:
+            together = workers.all_take_part(self._seat, network)
+        agreement = workers.agreement() if together else None
+        training = Training(self._plan, directory, network, restore, agreement)
         is_first, self._last, self._training = self._last is None, training, training
         private.send_breakpoints_to(self, training.home, training.name)
         if is_first and restore is None and catalog.folders(training.launch.storage):

@@ -1,28 +1,46 @@
-"""A dataset's worker processes, and the signal that a whole job is sent.
+"""A dataset's workers, and the signals that end a job.
 
-They die of it, whatever handler they inherit. Then the step in hand may get no data, and MindSpore
-may hang as it exits. So they are taken out of the job's process group. They still end with the
-trainer: MindSpore sees to that itself.
+MindSpore gives each worker a handler, below Python, that ends the process. Then the step in hand
+may get no data, and MindSpore may hang as it exits. So worker processes leave the job's process
+group, and those of a ``GeneratorDataset`` also drop what is sent to each process. They still end
+with the trainer: MindSpore sees to that itself.
 """
 
 from __future__ import annotations
 
 import inspect
 import os
+import signal
+import threading
 import traceback
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
-_owners: set[int] = set()
+# Importing this first also puts its fork hook, which sets the signal mask, before the one here.
+from keepstep.cluster.signals import STOP_SIGNALS, listening_flag
+
+_GENERATORS = "mindspore.dataset.engine.datasets_user_defined"
+"""Only its workers can sift: those of ``map`` wait with the GIL held, and would never end."""
+
+_sheltering: dict[int, Any] = {}
+"""For each owner, the flag that tells other processes whether the trainer listens."""
 
 
 def shelter(owner: object) -> None:
-    """For the workers that are started from now on, until ``release(owner)``."""
-    _owners.add(id(owner))
+    """Have the worker processes that start before ``release(owner)`` leave signals to this one."""
+    _sheltering[id(owner)] = listening_flag()
 
 
 def release(owner: object) -> None:
-    _owners.discard(id(owner))
+    _sheltering.pop(id(owner), None)
+
+
+def reclaim_sigterm() -> None:
+    """A worker that is a thread replaces the trainer's own handler as it starts."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and callable(handler := signal.getsignal(signal.SIGTERM)):
+        signal.signal(signal.SIGTERM, handler)
 
 
 def raised(error: BaseException | None) -> bool:
@@ -32,10 +50,26 @@ def raised(error: BaseException | None) -> bool:
 
 
 def _after_fork_in_child() -> None:
-    if _owners and _forker().startswith("mindspore.dataset."):  # Not the script's own children.
+    forker = _forker() if _sheltering else ""
+    if forker.startswith("mindspore.dataset."):  # Not the script's own children.
         with suppress(OSError):
             os.setpgid(0, 0)
-    _owners.clear()
+    if forker == _GENERATORS and hasattr(signal, "sigwaitinfo"):
+        # No handler of keepstep's would last, but the mask does.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        arguments = os.getppid(), next(iter(_sheltering.values()))
+        threading.Thread(target=_sift, args=arguments, name="keepstep-signals", daemon=True).start()
+    _sheltering.clear()
+
+
+def _sift(trainer: int, listens: Any) -> None:
+    """Drop the signals that the trainer deals with. Its own is how MindSpore ends a worker."""
+    while True:
+        sent = signal.sigwaitinfo(STOP_SIGNALS)
+        if sent.si_pid in (trainer, os.getpid()) or not listens.value or os.getppid() != trainer:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [sent.si_signo])
+            signal.raise_signal(sent.si_signo)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [sent.si_signo])
 
 
 def _forker() -> str:

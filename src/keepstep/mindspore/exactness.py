@@ -68,4 +68,11 @@ def _random_transforms(node: Any) -> Iterator[str]:
 
 
 def _global_states() -> dict[str, object]:
-    return {"numpy.random": repr(np.random.get_state()), "random": random.getstate()}
+    return {"numpy.random": _plain(np.random.get_state(legacy=False)), "random": random.getstate()}
+
+
+def _plain(state: object) -> object:
+    """Something that ``==`` can compare. A ``repr`` would cost each save several milliseconds."""
+    if isinstance(state, dict):
+        return [_plain(value) for value in state.values()]
+    return state.tobytes() if isinstance(state, np.ndarray) else state

@@ -141,14 +141,14 @@ def _as_tensor(data: np.ndarray[Any, Any], shape: tuple[int, ...], dtype: Any) -
 
 
 def read(path: str, config: AdaptiveCheckpointConfig) -> dict[str, Any]:
-    """A verified file's entries. Its own name tells the format: the option may have changed."""
+    """A file's entries. Its own name tells the format: the option may have changed."""
     try:
         entries: dict[str, Any] = mindspore.load_checkpoint(
             path, dec_key=config.enc_key, dec_mode=config.enc_mode, format=path.rpartition(".")[2]
         )
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, SafetensorError) as error:
         raise KeepstepError(
-            f"{path} is intact, but MindSpore cannot read it. Are enc_key and enc_mode those that "
-            f"it was saved with? MindSpore says: {error}"
+            f"MindSpore cannot read {path}. Are enc_key and enc_mode those that it was saved "
+            f"with? It says: {error}"
         ) from error
     return entries

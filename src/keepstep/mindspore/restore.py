@@ -13,19 +13,19 @@ from mindspore.experimental import MapParameter
 from keepstep.engine.catalog import OWN_STEM
 from keepstep.engine.reader import Stored
 from keepstep.errors import KeepstepError, MismatchError
-from keepstep.format.compare import Form, compare, mismatch
+from keepstep.format.compare import Form, compare, listed, mismatch
 from keepstep.mindspore import exactness, files
 from keepstep.mindspore.training import GENERATOR, Plan
 
 
 class Restorer:
     def __init__(self, plan: Plan, trained: Any, dataset: Any, steps_per_epoch: int) -> None:
-        self.stored: Stored | None = None
-        """The checkpoint that was loaded."""
+        self.path: str | None = None
+        """The file that was loaded."""
         self.inexact: list[str] = []
         """Why training will not go on just as it would have."""
-        self.before_tail = False
-        """Whether it was saved after an epoch's last step, but before that epoch had ended."""
+        self.out_of_turn: str | None = None
+        """A further cause, if anything is done at the end of an epoch."""
         self._config = plan.config
         self._trained = trained
         self._network = plan.network(trained)
@@ -52,8 +52,34 @@ class Restorer:
         self._load(path, entries)
         mindspore.set_rng_state(Tensor(generator))
         self._restore_appended(appended)
-        self.stored, self.before_tail = stored, own["before_tail"]
+        self.path = path
         self.inexact = list(exactness.causes(own, self._trained, self._network, self._dataset))
+        if own["before_tail"]:
+            self.out_of_turn = "Model.train saved before that epoch's end, which is not run"
+        elif own.get("cut_short"):
+            self.out_of_turn = "request_stop brought on that epoch's end, which is run again"
+
+    def adopt(self, path: str, epoch: int, step: int) -> int:
+        """Load a file that has only its name to go by. Returns the steps done."""
+        if not 0 < step <= self._steps_per_epoch:
+            raise MismatchError(
+                f"{path} is of step {step} in its epoch, and now an epoch has "
+                f"{self._steps_per_epoch}; nothing was loaded"
+            )
+        names = {parameter.name for parameter in self._network.get_parameters()}
+        entries = files.read(path, self._config)
+        # MindSpore reads a file that is cut between two records, and loads what there is.
+        if not self._config.remove_redundancy and (lacking := sorted(names - entries.keys())):
+            raise MismatchError(
+                f"{path} lacks {listed(lacking, 3)}: it is cut, or another network's"
+            )
+        self._load(path, {name: value for name, value in entries.items() if name in names})
+        self.path = path
+        self.inexact = [
+            "keepstep has no record of that file, so it has no checksum and no random state, and "
+            "its step is taken from its name"
+        ]
+        return (epoch - 1) * self._steps_per_epoch + step
 
     def _load(self, path: str, entries: dict[str, Any]) -> None:
         network, shared_out = self._network, self._config.remove_redundancy

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,13 +10,11 @@ import mindspore
 
 from keepstep._arguments import whole, wrong
 from keepstep._log import notice, warn
-from keepstep.engine import catalog
-from keepstep.engine.home import home_of
-from keepstep.errors import ArgumentError, ArgumentTypeError
-from keepstep.mindspore import private
+from keepstep.errors import ArgumentError, ArgumentTypeError, MismatchError
+from keepstep.mindspore import private, stock_files
 from keepstep.mindspore.callback import AdaptiveModelCheckpoint
 from keepstep.mindspore.restore import Restorer
-from keepstep.storage.local import LocalStorage
+from keepstep.mindspore.training import Training
 
 
 def train_or_resume(
@@ -53,12 +50,13 @@ def train_or_resume(
     restorer = Restorer(plan, network, train_dataset, length)
     with callback:
         training = callback._open(plan.directory, network, restorer.restore)
-        if restorer.stored is None:
-            _warn_of_unknown_files(training.launch.storage, training.name)
+        if restorer.path is None:
+            _adopt(training, restorer)
+        if (path := restorer.path) is None:
             train(epoch, train_dataset, callbacks=[*others, callback], **options)
             return None
         step = training.step_count
-        callback._latest = path = restorer.stored.native_path()
+        callback._latest = path
         if step >= epoch * length:
             notice(f"resumed at step {step} (where the run had finished) from {path}")
             return step
@@ -66,8 +64,8 @@ def train_or_resume(
         if sinks and (skipped := -step % length):
             restorer.inexact.append(f"sink mode starts only on an epoch: {skipped} steps are lost")
             training.step_count += skipped
-        if restorer.before_tail and (others or "valid_dataset" in options):
-            restorer.inexact.append("Model.train saved before that epoch's end, which is not run")
+        if restorer.out_of_turn and (others or "valid_dataset" in options):
+            restorer.inexact.append(restorer.out_of_turn)
         for cause in restorer.inexact:
             warn(f"the resume is not exact: {cause}")
         if (done := training.step_count // length) < epoch:
@@ -81,14 +79,17 @@ def train_or_resume(
     return step
 
 
-def _warn_of_unknown_files(run: LocalStorage, prefix: str) -> None:
-    home, named = home_of(run.root), re.escape(prefix) + r"(_\d+)?-\d+_\d+\.(ckpt|safetensors)"
-    unknown = sorted(name for name in home.list("") if re.fullmatch(named, name))
-    if unknown and not catalog.folders(run):
-        warn(
-            f"training starts from step 0: {home.locate(unknown[-1])} has no record in {run.root}, "
-            "so it cannot be verified or resumed. It is left alone"
-        )
+def _adopt(training: Training, restorer: Restorer) -> None:
+    """A run without checkpoints of its own goes on from the stock callback's, if there are any."""
+    found = stock_files.adopt(training.launch.storage, training.name, restorer.adopt)
+    path, training.step_count = found or ("none", 0)
+    if training.agreement is not None:
+        steps = [step for (step,) in training.agreement.share([training.step_count])]
+        if len(set(steps)) > 1:
+            raise MismatchError(
+                f"the workers' newest files are of different steps, {steps}; this one's is {path}. "
+                "keepstep has no record of them: give each worker a file of one step, or none"
+            )
 
 
 def _split(callbacks: Any) -> tuple[AdaptiveModelCheckpoint, list[Any]]:

@@ -12,6 +12,7 @@ import mindspore
 
 from keepstep._arguments import wrong
 from keepstep._log import WarnOnce, warn
+from keepstep.cluster.agreement import Agreement
 from keepstep.engine.catalog import OWN_STEM
 from keepstep.engine.clock import Clock
 from keepstep.engine.entry import begin
@@ -21,7 +22,7 @@ from keepstep.engine.reader import Stored
 from keepstep.engine.recovery import ANEW
 from keepstep.engine.settings import Settings
 from keepstep.engine.snapshot import Encoded
-from keepstep.errors import ArgumentError
+from keepstep.errors import ArgumentError, Preempted
 from keepstep.format.leaves import Leaves
 from keepstep.format.manifest import is_native_name
 from keepstep.mindspore import data_workers, files, private, workers
@@ -68,7 +69,12 @@ class Training:
     """Construct, ``attach``, then ``step`` and ``end_epoch`` as it goes, ``finish``, ``close``."""
 
     def __init__(
-        self, plan: Plan, directory: str, trained: Any, restore: Callable[[Stored], None] | None
+        self,
+        plan: Plan,
+        directory: str,
+        trained: Any,
+        restore: Callable[[Stored], None] | None,
+        agreement: Agreement | None,
     ) -> None:
         """Without ``restore`` nothing is loaded, whatever the directory holds."""
         self._plan = plan
@@ -80,10 +86,12 @@ class Training:
         self._counted = self._length = self._epoch = 0
         """``cur_step_num`` at the last step, the steps in an epoch, and that step's epoch."""
         self._boundary_waits = self._sinks = self._before_tail = False
-        agreement = workers.agreement()
-        self._is_alone = agreement is None
-        if plan.config.remove_redundancy and self._is_alone:
-            raise ArgumentError("remove_redundancy needs several workers, and this job has one")
+        self._cut_short = False
+        """Whether an epoch was ended before its last step, by ``request_stop``."""
+        self._set_back = 0.0
+        self.agreement = agreement
+        if plan.config.remove_redundancy and agreement is None:
+            raise ArgumentError("remove_redundancy needs several workers, each with the callback")
         name = plan.prefix if isinstance(plan.prefix, str) else _name_of(plan.prefix)
         self._suffix = workers.suffix(agreement, os.path.join(self._directory, name))
         self.name = name + self._suffix
@@ -92,8 +100,9 @@ class Training:
             raise ArgumentError(f"{self.name}{RUN_SUFFIX} in {directory} must not be a link")
         settings = self._settings(files.has_tables(plan.network(trained)))
         self._saves_at_end = settings.policy is not None
+        clock = replace(plan.clock, now=lambda: plan.clock.now() - self._set_back)
         self.launch = begin(
-            run, settings, plan.clock, self._encode, _no_copy, restore or _no_restore, agreement
+            run, settings, clock, self._encode, _no_copy, restore or _no_restore, agreement
         )
         self.home = home_of(self.launch.storage.root).root
         self.step_count = self._first_step = self.launch.resumed.step if self.launch.resumed else 0
@@ -102,8 +111,11 @@ class Training:
     def is_attached(self) -> bool:
         return self._params is not None
 
-    def attach(self, params: Any, counted: int) -> None:
-        """Take up the loop, whose ``cur_step_num`` was ``counted`` before its first step."""
+    def attach(self, params: Any, counted: int, spent: float) -> None:
+        """Take up the loop, whose ``cur_step_num`` was ``counted`` before its first step.
+
+        That step has taken ``spent`` seconds already.
+        """
         self._params, self._counted = params, counted
         self._sinks = bool(params.get("dataset_sink_mode"))
         # On the CPU, which never sinks, batch_num is the sink size all the same.
@@ -113,7 +125,9 @@ class Training:
         earlier = (params.cur_epoch_num - 1) * self._length
         self.step_count = self._first_step = max(earlier, counted)
         self.launch.start_at(self.step_count)
+        self._set_back = spent  # The pacer would take a step of no length for the usual one.
         self.launch.between_steps()
+        self._set_back = 0.0
 
     def step(self) -> None:
         """In sink mode, one call ends many steps."""
@@ -126,7 +140,7 @@ class Training:
         if is_first:
             self._witness.start()
             files.save_graph(params.train_network, self.launch.storage, self._graph_name())
-        self._before_tail = self.step_count % self._length == 0
+        self._before_tail, self._cut_short = self.step_count % self._length == 0, False
         # A resume cannot enter an epoch's tail, nor in sink mode its middle.
         not_now = self._resumes and (self._sinks or self._before_tail)
         if self._boundary_waits and not not_now:
@@ -134,6 +148,7 @@ class Training:
 
     def end_epoch(self) -> None:
         self._before_tail = False
+        self._cut_short = self.step_count % (self._length or 1) > 0
         self.launch.between_steps()
         if self._boundary_waits:
             self._boundary()
@@ -147,6 +162,8 @@ class Training:
         try:
             if self._can_still_save() and data_workers.raised(error):
                 self._boundary()  # The signal has ended the dataset's workers too.
+            elif isinstance(error, Preempted) and self.is_attached:
+                self.finish()  # Of several callbacks, only the last is told of a signal.
         except BaseException as stop:
             error = stop
             raise
@@ -157,7 +174,8 @@ class Training:
     def _can_still_save(self) -> bool:
         """Other workers, which got their data, would be in the next step by now."""
         has_stepped = self.step_count > self._first_step
-        return self.launch.signalled and self._is_alone and has_stepped and not self._before_tail
+        is_alone = self.agreement is None
+        return self.launch.signalled and is_alone and has_stepped and not self._before_tail
 
     def _boundary(self) -> None:
         self._boundary_waits = False
@@ -207,6 +225,7 @@ class Training:
             "framework": "mindspore",
             "steps_per_epoch": self._length,
             "before_tail": self._before_tail,
+            "cut_short": self._cut_short,
             "appended": list(appended),
             **self._witness.report(),
         }
