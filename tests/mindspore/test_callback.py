@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from keepstep import KeepstepError, checkpoints
+from keepstep import KeepstepError, Preempted, checkpoints
 from keepstep.storage.local import LocalStorage
 from tests.support.commands import keepstep
-from tests.support.mindspore_server import JOBS, Lazy, call, forked, warnings
+from tests.support.mindspore_server import JOBS, Lazy, forked, warnings
 
 api, jobs, ms = Lazy("keepstep.mindspore"), Lazy(JOBS), Lazy("mindspore")
 
@@ -56,6 +56,7 @@ def test_with_each_option_it_writes_what_the_stock_callback_writes(tmp_path):
     assert [c.step for c in checkpoints(tmp_path / "ours0")] == [22, 25, 28, 30]
     assert (tmp_path / "ours3/p-3_10.ckpt").read_bytes()[-17:-10] == b"crc_num"
     assert b"moment1" not in (tmp_path / "ours4/p-3_10.ckpt").read_bytes()
+    assert "is intact, but only its framework" in keepstep("show", tmp_path / "ours4").err
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and warnings == []
 
 
@@ -66,7 +67,7 @@ def test_saving_and_keeping_by_time(tmp_path):
     saver = jobs.callback(
         tmp_path, **by_time, keep_checkpoint_max=0, keep_checkpoint_per_n_minutes=2
     )
-    jobs.model().train(3, jobs.dataset(), callbacks=[time.steps, saver])
+    jobs.tiny().train(3, jobs.dataset(), callbacks=[time.steps, saver])
     assert time.saves == list(range(3, 31, 3))
     assert [c.step for c in checkpoints(tmp_path)] == [3, 15, 27, 30]
 
@@ -74,7 +75,7 @@ def test_saving_and_keeping_by_time(tmp_path):
 @pytest.mark.parametrize("how", [True, "process"])
 @forked
 def test_an_async_save_holds_its_own_step_while_training_goes_on(tmp_path, how):
-    trained, seen, go = jobs.model(), {}, threading.Event()
+    trained, seen, go = jobs.tiny(), {}, threading.Event()
     jobs.before_each_write(lambda path: go.wait())
     saver = jobs.callback(tmp_path, async_save=how, save_checkpoint_steps=6)
 
@@ -102,33 +103,40 @@ def test_a_failed_save_is_reported_and_costs_no_checkpoint(tmp_path, async_save)
     jobs.before_each_write(fill_the_disk)
     saver = jobs.callback(tmp_path, async_save=async_save, keep_checkpoint_max=1)
     with pytest.raises(KeepstepError, match=r"No space left.*in a row: 5"):
-        jobs.model().train(1, jobs.dataset(), callbacks=saver)
+        jobs.tiny().train(1, jobs.dataset(), callbacks=saver)
     assert "could not save step 2" in warnings[0]
     assert [path.name for path in tmp_path.rglob("*.ckpt")] == ["p-1_3.ckpt"]
     assert jobs.loaded(saver.latest_ckpt_file_name)
 
 
+@forked
 def test_training_anew_rotates_with_the_earlier_files_and_loads_none(tmp_path):
     def held():
         return [(c.series, c.step, c.path.parent == tmp_path) for c in checkpoints(tmp_path)]
 
-    options = dict(save_checkpoint_steps=10, keep_checkpoint_max=3)
-    first = call("plain", tmp_path, seed=1, epochs=3, **options).result
-    second = call("plain", tmp_path, seed=2, epochs=2, **options).result
-    assert second == call("plain", tmp_path / "apart", seed=2, epochs=2, **options).result
+    def saver(directory=tmp_path):
+        return jobs.callback(directory, save_checkpoint_steps=10, keep_checkpoint_max=3)
+
+    def train(seed, epochs, directory=tmp_path):
+        trained = jobs.tiny()
+        trained.train(epochs, jobs.dataset(seed=seed), callbacks=saver(directory))
+        return jobs.weights(trained)
+
+    first, second = train(seed=1, epochs=3), train(seed=2, epochs=2)
+    assert second == train(2, 2, tmp_path / "apart")
     assert held() == [(0, 30, True), (1, 10, True), (1, 20, True)]
-    assert [call("loaded", c.path).result for c in checkpoints(tmp_path)[::2]] == [first, second]
-    third = call("plain", tmp_path, seed=3, **options).result
+    assert [jobs.loaded(c.path) for c in checkpoints(tmp_path)[::2]] == [first, second]
+    third = train(seed=3, epochs=1)
     assert held() == [(1, 10, False), (1, 20, True), (2, 10, True)]
-    assert call("loaded", tmp_path / "p-1_10.ckpt").result == third
-    assert call("launch", tmp_path, **options).result["resumed"] == 10
+    assert jobs.loaded(tmp_path / "p-1_10.ckpt") == third
+    assert api.train_or_resume(jobs.tiny(), 3, jobs.dataset(), saver()) == 10
     assert held() == [(2, 10, True), (2, 20, True), (2, 30, True)]
     assert keepstep("verify", tmp_path).code == 0
 
 
 @forked
 def test_one_callback_serves_train_then_eval_then_fit(tmp_path):
-    trained, saver = jobs.model(), jobs.callback(tmp_path, save_checkpoint_steps=10)
+    trained, saver = jobs.tiny(), jobs.callback(tmp_path, save_checkpoint_steps=10)
     trained.train(1, jobs.dataset(), callbacks=saver)
     first = jobs.weights(trained)
     trained.eval(jobs.dataset(), callbacks=saver)
@@ -140,12 +148,45 @@ def test_one_callback_serves_train_then_eval_then_fit(tmp_path):
 
 
 @forked
+def test_a_signal_makes_each_of_two_callbacks_save(tmp_path):
+    savers = [jobs.callback(tmp_path, prefix, save_checkpoint_steps=100) for prefix in "pq"]
+    stop = jobs.signal_at(3, signal.SIGTERM)
+    with pytest.raises(Preempted):
+        jobs.tiny().train(1, jobs.dataset(), callbacks=[stop, *savers])
+    assert jobs.names(tmp_path) == ["p-1_3.ckpt", "q-1_3.ckpt"]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and warnings == []
+
+
+@forked
+def test_the_commands_read_a_directory_its_run_and_its_files_through_the_checksums(tmp_path):
+    def shown(path):
+        said = keepstep("show", path, "--json").json
+        return said["path"], said["step"], said["epoch"], sorted(said["objects"])
+
+    jobs.tiny().train(
+        2, jobs.dataset(), callbacks=jobs.callback(tmp_path, save_checkpoint_steps=13)
+    )
+    older, newest = tmp_path / "p-2_3.ckpt", tmp_path / "p-2_10.ckpt"
+    (tmp_path / "p-9_9.ckpt").write_bytes(older.read_bytes())  # Only its name is later.
+    for path in (tmp_path, tmp_path / "p.keepstep", newest):
+        assert shown(path) == (str(newest), 20, 2, ["optimizer", "p"])
+    compared = [keepstep("diff", tmp_path / "p.keepstep", x, "--json") for x in (newest, older)]
+    assert [output.json["identical"] for output in compared] == [True, False]
+    newest.chmod(0o600)
+    data = newest.read_bytes()
+    newest.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))  # The file's own format cannot tell.
+    assert shown(tmp_path) == (str(older), 13, 1, ["optimizer", "p"])
+    damaged = keepstep("show", newest)
+    assert damaged.code == 1 and "does not match its checksum" in damaged.err
+
+
+@forked
 def test_other_programs_files_stay_as_they_are(tmp_path):
     theirs = {"p-1_10.ckpt": b"stock", "p-1_1.ckpt": b"older", "p-graph.meta": b"graph"}
     for name, data in theirs.items():
         (tmp_path / name).write_bytes(data)
     savers = [jobs.callback(tmp_path, prefix, keep_checkpoint_max=1) for prefix in "pq"]
-    jobs.model().train(1, jobs.dataset(), callbacks=savers)
+    jobs.tiny().train(1, jobs.dataset(), callbacks=savers)
     assert {name: (tmp_path / name).read_bytes() for name in theirs} == theirs
     assert [c.path.name for c in checkpoints(tmp_path)] == ["p_1-1_10.ckpt", "q-1_10.ckpt"]
     assert len(jobs.names(tmp_path)) == 4
@@ -159,7 +200,7 @@ def test_functions_for_the_prefix_and_the_directory(tmp_path):
         save_checkpoint_steps=6,
         keep_checkpoint_max=3,
     )
-    jobs.model().train(2, jobs.dataset(), callbacks=saver)
+    jobs.tiny().train(2, jobs.dataset(), callbacks=saver)
     assert jobs.names(tmp_path / "epoch1") == ["at12.ckpt", "at18.ckpt", "at20.ckpt"]
     assert len(warnings) == 1 and "changed its answer" in warnings[0]
 
@@ -173,20 +214,20 @@ def test_exception_save_and_a_redirected_launch_stay_in_the_folder_they_are_give
 
     saver = jobs.callback(tmp_path / "real", exception_save=True, save_checkpoint_steps=4)
     with mock.patch.object(training, "begin", elsewhere), pytest.raises(jobs.Crash):
-        jobs.model().train(1, jobs.dataset(), callbacks=[saver, jobs.crash_at(6)])
+        jobs.tiny().train(1, jobs.dataset(), callbacks=[saver, jobs.crash_at(6)])
     assert jobs.names(tmp_path / "scratch") == ["p-1_4.ckpt", "p-1_6_breakpoint.ckpt"]
     assert os.listdir(tmp_path / "real") == [] and len(os.listdir(tmp_path)) == 2
 
 
 @forked
 def test_a_diverged_network_does_not_rotate_the_last_healthy_one_out(tmp_path):
-    trained = jobs.model()
-    bias = trained.predict_network[-1].bias
+    trained = jobs.tiny()
+    bias = trained.predict_network.bias
     spoil = jobs.Watch(lambda step: step == 4 and bias.set_data(ms.Tensor(np.full(2, np.nan, "f"))))
     saver = jobs.callback(tmp_path, keep_checkpoint_max=1)
     trained.train(1, jobs.dataset(), callbacks=[spoil, saver])
     assert [(c.step, c.diverged) for c in checkpoints(tmp_path)] == [(3, False), (10, True)]
-    assert api.train_or_resume(jobs.model(), 1, jobs.dataset(), saver) == 3
+    assert api.train_or_resume(jobs.tiny(), 1, jobs.dataset(), saver) == 3
 
 
 @forked
@@ -201,7 +242,7 @@ def test_a_map_parameter_is_saved_while_training_waits(tmp_path):
     MapParameter.export_slice_data = export = mock.Mock(return_value=rows)
     options = dict(async_save=True, incremental=True, save_checkpoint_steps=10)
     saver = jobs.callback(tmp_path, saved_network=holder, **options)
-    jobs.model().train(1, jobs.dataset(), callbacks=saver)
+    jobs.tiny().train(1, jobs.dataset(), callbacks=saver)
     ((keys, values, _),) = ms.load_checkpoint(saver.latest_ckpt_file_name).values()
     assert (keys.tolist(), values.tolist()) == ([7], [[1, 2]])
     export.assert_called_once_with(True)

@@ -7,10 +7,11 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 from keepstep import checkpoints
 from tests.support.commands import keepstep
-from tests.support.mindspore_server import ROOT, environment
+from tests.support.mindspore_server import ROOT, Lazy, call, environment, forked, warnings
 
 
 def free_port():
@@ -19,7 +20,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@forked
+def kill_a_job(folder):
+    assert Lazy("tests.support.mindspore_workers").killed_job(folder, free_port()) == -9
+    assert [checkpoints(folder / f"own{n}")[-1].step for n in range(2)] == [8, 4]
+
+
 def test_two_workers_save_stop_and_resume_at_the_same_steps(tmp_path):
+    kill_a_job(folder=tmp_path)
     tools = Path(sys.executable).parent
     command = [
         *(tools / "msrun", "--worker_num=2", "--local_worker_num=2", "--join=True"),
@@ -37,6 +45,7 @@ def test_two_workers_save_stop_and_resume_at_the_same_steps(tmp_path):
     assert msrun.returncode == 0, logs
     first, second = (json.loads((tmp_path / f"rank{n}.json").read_text()) for n in range(2))
 
+    assert first["steps"] == second["steps"] == list(range(5, 14))
     # Only the second was signalled, and only the second then lost its newest file.
     assert first["stopped"] == second["stopped"] == [143, 13, 13]
     assert first["resumed"] == second["resumed"] == 12 and first["exact"] and second["exact"]
@@ -49,16 +58,27 @@ def test_two_workers_save_stop_and_resume_at_the_same_steps(tmp_path):
     assert names == ["p-2_10.ckpt", "p_rank1-2_10.ckpt"]
     assert keepstep("verify", tmp_path / "shared").code == 0
 
+    assert (first["lone"], second["lone"]) == ([1, 5, 9, 10], [])
+
 
 def test_the_example_learns_and_a_second_run_finds_it_finished(tmp_path):
-    def run():
-        command = [sys.executable, ROOT / "examples/mindspore_classifier.py"]
-        options = dict(cwd=tmp_path, env=environment(), capture_output=True, text=True)
-        done = subprocess.run(command, **options)
-        assert done.returncode == 0, done.stderr
-        return done
-
-    first, second = run(), run()
-    assert float(first.stdout.split()[-1]) > 0.9 and first.stdout == second.stdout
-    assert "keepstep:" not in first.stderr and "where the run had finished" in second.stderr
+    example = ROOT / "examples/mindspore_classifier.py"
+    (out, err), (again, said) = (call("script", example, tmp_path).result for _ in range(2))
+    assert float(out.split()[-1]) > 0.9 and out == again
+    assert "keepstep:" not in err and "where the run had finished" in said
     assert os.listdir(tmp_path) == ["runs"]
+
+
+@forked
+def test_a_worker_that_waits_for_the_others_says_why():
+    from keepstep.mindspore import workers
+
+    def never_answered(tensor):
+        while not warnings:
+            os.sched_yield()
+        return tensor
+
+    workers._PATIENCE, workers.get_rank = 0, lambda: 3
+    with mock.patch.object(workers.ops, "AllGather", return_value=never_answered):
+        workers.agreement()
+    assert "worker 3 has waited" in warnings[0] and "train_or_resume" in warnings[0]

@@ -65,7 +65,7 @@ def test_callback_basics(tmp_path):
     time, saver = jobs.VirtualTime(1, 0.25), api.AdaptiveModelCheckpoint()
     assert isinstance(saver, ms.train.ModelCheckpoint)
     assert saver.latest_ckpt_file_name == "" and saver.stats == {}
-    trained = jobs.model()
+    trained = jobs.tiny()
     trained.train(3, jobs.dataset(), callbacks=[time.steps, saver])
     assert saver.stats["interval"] == 25  # 1%: 99 * 0.25 steps, rounded up.
     files = ["CKP-1_1.ckpt", "CKP-3_10.ckpt", "CKP-3_6.ckpt", "CKP-graph.meta", "CKP.keepstep"]
@@ -93,9 +93,10 @@ def test_callback_validation(tmp_path):
 @pytest.mark.parametrize("mode", ["GRAPH", "PYNATIVE"])
 @forked
 def test_percentage_mode_moves_to_its_formula(tmp_path, mode):
+    ms.runtime.launch_blocking()
     time = jobs.VirtualTime(step_time=2, write_time=3)
     saver = jobs.callback(tmp_path, target_overhead_percentage=10, save_checkpoint_steps=5)
-    jobs.model(mode).train(5, jobs.dataset(), callbacks=[time.steps, saver])
+    jobs.tiny(mode).train(5, jobs.dataset(), callbacks=[time.steps, saver])
     interval = math.ceil((100 * 3 / 10 - 3) / 2)
     assert time.saves == [*range(5, 50, interval), 50]
     assert saver.stats["interval"] == interval and saver.stats["save_cost"] == 3
@@ -105,7 +106,7 @@ def test_percentage_mode_moves_to_its_formula(tmp_path, mode):
 def test_failure_rate_mode_moves_to_its_formula(tmp_path):
     time = jobs.VirtualTime(step_time=2, write_time=9)
     saver = jobs.callback(tmp_path, failure_rate=0.01, save_checkpoint_steps=5)
-    jobs.model().train(10, jobs.dataset(), callbacks=[time.steps, saver])
+    jobs.tiny().train(10, jobs.dataset(), callbacks=[time.steps, saver])
     assert round(math.sqrt(2 * 9 / (0.01 * 2))) == 30
     assert time.saves == [5, 35, 65, 95, 100]
 
@@ -115,7 +116,7 @@ def test_keep_checkpoint_max(tmp_path):
     time, counts = jobs.VirtualTime(1, 2), []
     saver = jobs.callback(tmp_path, target_overhead_percentage=50, keep_checkpoint_max=2)
     count = jobs.Watch(lambda step: counts.append(len(jobs.names(tmp_path))))
-    jobs.model().train(2, jobs.dataset(), callbacks=[time.steps, saver, count])
+    jobs.tiny().train(2, jobs.dataset(), callbacks=[time.steps, saver, count])
     assert counts == [1, 1] + [2] * 18
     assert jobs.names(tmp_path) == ["p-2_10.ckpt", "p-2_9.ckpt"]
 
@@ -123,7 +124,7 @@ def test_keep_checkpoint_max(tmp_path):
 @forked
 def test_the_proposals_examples_run_as_written(tmp_path):
     os.chdir(tmp_path)
-    trained = jobs.model()
+    trained = jobs.tiny()
     for config in (
         api.AdaptiveCheckpointConfig(
             save_checkpoint_step=1, target_overhead_percentage=3, failure_rate=None
@@ -140,7 +141,7 @@ def test_the_proposals_examples_run_as_written(tmp_path):
 
 @forked
 def test_hybrid_mode_keeps_to_the_percentage_until_a_failure(tmp_path):
-    time, trained = jobs.VirtualTime(step_time=1, write_time=2), jobs.model()
+    time, trained = jobs.VirtualTime(step_time=1, write_time=2), jobs.tiny()
     saver = jobs.callback(tmp_path, target_overhead_percentage=5, learn_failure_rate=True)
     with pytest.raises(jobs.Crash):
         api.train_or_resume(trained, 9, jobs.dataset(), [time.steps, jobs.crash_at(45), saver])
@@ -155,7 +156,7 @@ def test_hybrid_mode_keeps_to_the_percentage_until_a_failure(tmp_path):
 
 @forked
 def test_the_overhead_holds_through_compilation_and_slower_storage(tmp_path):
-    time, trained = jobs.VirtualTime(step_time=1, write_time=0.5), jobs.model()
+    time, trained = jobs.VirtualTime(step_time=1, write_time=0.5), jobs.tiny()
 
     class Weather(ms.Callback):
         def on_train_step_begin(self, run_context):
@@ -170,11 +171,24 @@ def test_the_overhead_holds_through_compilation_and_slower_storage(tmp_path):
 
 
 @forked
+def test_waiting_for_data_counts_as_part_of_a_step(tmp_path):
+    time = jobs.VirtualTime(step_time=1, write_time=0.5)
+
+    class Loader(ms.Callback):
+        def on_train_step_end(self, run_context):
+            time.now += 1  # After the save: the next step begins that much later.
+
+    saver = jobs.callback(tmp_path, target_overhead_percentage=3, save_checkpoint_steps=9)
+    jobs.tiny().train(1, jobs.dataset(40), callbacks=[time.steps, saver, Loader()])
+    assert time.saves == [9, 18, 27, 36, 40] and math.ceil((100 * 0.5 / 3 - 0.5) / 2) == 9
+
+
+@forked
 def test_sink_mode_counts_each_step_of_a_call(tmp_path):
     """The CPU cannot sink, so this makes the calls that ``Model`` makes on a device."""
     from mindspore.train.callback import _InternalCallbackParam
 
-    time, trained = jobs.VirtualTime(step_time=0.01, write_time=0.09), jobs.model()
+    time, trained = jobs.VirtualTime(step_time=0.01, write_time=0.09), jobs.tiny()
     params = _InternalCallbackParam(
         train_network=trained.train_network, dataset_sink_mode=True, batch_num=100, cur_step_num=0
     )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from keepstep import CorruptCheckpointError, KeepstepError, MismatchError, checkpoints
+from keepstep.storage.local import LocalStorage
 from tests.support.mindspore_server import JOBS, Lazy, call, forked, warnings
 
 api, jobs, ms = Lazy("keepstep.mindspore"), Lazy(JOBS), Lazy("mindspore")
@@ -49,13 +50,17 @@ def test_killed_and_preempted_it_ends_with_the_bits_of_an_unbroken_run(tmp_path,
 
 
 @pytest.mark.parametrize("mode", ["GRAPH", "PYNATIVE"])
-@forked
 def test_a_model_that_has_trained_past_its_checkpoint_is_put_back(tmp_path, mode):
+    crash_and_resume(tmp_path=tmp_path, mode=mode, expected=unbroken(mode))
+
+
+@forked
+def crash_and_resume(tmp_path, mode, expected):
     trained, saver = jobs.model(mode), jobs.callback(tmp_path, save_checkpoint_steps=7)
     with pytest.raises(jobs.Crash):
         api.train_or_resume(trained, 3, jobs.dataset(), [saver, jobs.Decay(), jobs.crash_at(13)])
     assert api.train_or_resume(trained, 3, jobs.dataset(), [saver, jobs.Decay()]) == 7
-    assert jobs.weights(trained) == jobs.unbroken(mode)
+    assert jobs.weights(trained) == expected
 
 
 def test_a_kill_inside_a_write_leaves_the_only_checkpoint(tmp_path):
@@ -133,19 +138,51 @@ def test_it_warns_of_each_thing_that_does_not_resume_exactly(tmp_path):
 
 
 @forked
-def test_it_warns_of_files_it_has_no_record_of_and_of_an_epochs_end_that_is_lost(tmp_path):
-    (tmp_path / "q-7_10.ckpt").write_bytes(b"stock")
-    trained, saver = jobs.model(), jobs.callback(tmp_path, "q", save_checkpoint_steps=10)
-    assert api.train_or_resume(trained, 1, jobs.dataset(), saver) is None
+def test_it_warns_of_an_epochs_end_that_is_lost_or_repeated(tmp_path):
+    class Stop(ms.Callback):
+        def on_train_step_end(self, run_context):
+            run_context.request_stop()
+
+    trained, saver = jobs.tiny(), jobs.callback(tmp_path, save_checkpoint_steps=10)
     trained.train(1, jobs.dataset(), callbacks=saver)
-    assert api.train_or_resume(trained, 2, jobs.dataset(), [saver, jobs.Decay()]) == 10
-    unknown, tail = warnings
-    assert "q-7_10.ckpt has no record" in unknown and "epoch's end" in tail
+    assert api.train_or_resume(trained, 2, jobs.dataset(), [saver, jobs.Decay(), Stop()]) == 10
+    assert api.train_or_resume(trained, 2, jobs.dataset(), [saver, jobs.Decay()]) == 11
+    lost, repeated = warnings
+    assert "epoch's end, which is not run" in lost and "is run again" in repeated
+
+
+@forked
+def test_it_goes_on_from_the_stock_callbacks_newest_whole_file(tmp_path):
+    def resume(prefix="p", steps=10):
+        saver = jobs.callback(tmp_path, prefix, save_checkpoint_steps=10, keep_checkpoint_max=1)
+        return api.train_or_resume(fresh, 2, jobs.dataset(steps), saver)
+
+    trained, fresh = jobs.tiny(), jobs.tiny()
+    config = ms.train.CheckpointConfig(save_checkpoint_steps=7, append_info=["step_num"])
+    trained.train(2, jobs.dataset(), callbacks=ms.train.ModelCheckpoint("p", str(tmp_path), config))
+    (tmp_path / "p-2_10.ckpt").chmod(0o600)
+    ms.save_checkpoint(trained.predict_network, str(tmp_path / "p-2_10.ckpt"))  # As if cut.
+    (tmp_path / "q-7_10.ckpt").write_bytes(b"junk")
+    theirs, before = {path: path.read_bytes() for path in tmp_path.iterdir()}, jobs.weights(fresh)
+    with pytest.raises(KeepstepError, match=r"(?s)cannot read .*q-7_10.*another prefix"):
+        resume("q")
+    with pytest.raises(MismatchError, match="now an epoch has 3"):
+        resume(steps=3)
+    assert jobs.weights(fresh) == before and warnings == []
+    assert resume() == 14 and jobs.weights(fresh) == jobs.weights(trained)
+    cut, unknown = warnings
+    assert "p-2_10.ckpt" in cut and "using p-2_4.ckpt" in cut and "no record" in unknown
+    assert resume() == 20 and {path: path.read_bytes() for path in theirs} == theirs
+    # Workers get this far with a file of keepstep's own, when only some have finished it.
+    assert checkpoints(tmp_path)[-1].path.name == "p_1-2_10.ckpt"
+    run = LocalStorage(tmp_path / "p.keepstep")
+    offered = Lazy("keepstep.mindspore.stock_files").adopt(run, "p", lambda *_: 0)
+    assert offered == (str(tmp_path / "p-2_10.ckpt"), 0)
 
 
 @forked
 def test_generators_come_back_and_the_dataset_is_left_as_it_was(tmp_path):
-    own, trained, data = ms.Generator().manual_seed(3), jobs.model(), jobs.dataset()
+    own, trained, data = ms.Generator().manual_seed(3), jobs.tiny(), jobs.dataset()
     saver = jobs.callback(tmp_path, append_info=[{"noise": own}], save_checkpoint_steps=10)
     ms.manual_seed(4)
     api.train_or_resume(trained, 1, data, saver)

@@ -1,8 +1,12 @@
 """Small MindSpore trainings. Only the children of ``mindspore_server`` import this."""
 
 import hashlib
+import logging
 import os
+import runpy
 import signal
+import sys
+import tempfile
 from pathlib import Path
 
 import mindspore as ms
@@ -91,6 +95,27 @@ def model(mode="GRAPH", seed=1, width=8, extra=()):
     return ms.Model(network, nn.MSELoss(), optimizer, metrics={"mae"})
 
 
+def tiny(mode="GRAPH"):
+    """For where the network does not matter. It compiles in a third of the time."""
+    ms.set_context(mode=getattr(ms, f"{mode}_MODE"))
+    ms.set_seed(1)
+    network = nn.Dense(4, 2)
+    optimizer = nn.Momentum(network.trainable_params(), 0.01, 0.9)
+    return ms.Model(network, nn.MSELoss(), optimizer, metrics={"mae"})
+
+
+def script(path, directory):
+    """Run it as a program, and return what it wrote to stdout and to stderr."""
+    os.chdir(directory)
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        os.dup2(out.fileno(), 1)
+        os.dup2(err.fileno(), 2)
+        logging.getLogger("keepstep").handlers.clear()  # As in a script that sets up no logging.
+        runpy.run_path(str(path), run_name="__main__")
+        sys.stdout.flush()
+        return [Path(f"/dev/fd/{file.fileno()}").read_text() for file in (out, err)]
+
+
 def callback(directory, prefix="p", **options):
     return AdaptiveModelCheckpoint(prefix, directory, AdaptiveCheckpointConfig(**options))
 
@@ -124,6 +149,7 @@ def crash_at(step):
 
 def unbroken(mode="GRAPH"):
     """Three epochs without keepstep."""
+    ms.runtime.launch_blocking()  # PyNative's own threads spin, which triples its cost.
     trained = model(mode)
     trained.train(3, dataset(), callbacks=[Decay()])
     return weights(trained)
@@ -152,9 +178,9 @@ def launch(directory, mode="GRAPH", stop=None, die_in_write=0, fit=False, **opti
     )
 
 
-def plain(directory, seed=1, epochs=1, stop=None, **options):
+def plain(directory, stop=None, **options):
     """``Model.train`` with the callback, and no resume."""
-    trained = model(seed=seed)
+    trained = model()
     callbacks = [*([signal_at(*stop)] if stop else []), callback(directory, **options)]
-    trained.train(epochs, dataset(), callbacks=callbacks)
+    trained.train(1, dataset(), callbacks=callbacks)
     return weights(trained)

@@ -5,6 +5,7 @@ MindSpore is kept out of pytest's own process, where its threads would meet othe
 
 import atexit
 import functools
+import gc
 import importlib
 import inspect
 import logging
@@ -109,6 +110,7 @@ def serve(descriptor):
     sys.modules["torch"] = None
     importlib.import_module(JOBS)
     importlib.import_module("pytest")
+    gc.freeze()  # Or each child's collections would copy the whole heap.
     pipe = Connection(descriptor)
     with suppress(EOFError):
         while True:
