@@ -8,10 +8,9 @@ from functools import partial
 from typing import TypeVar
 
 from keepstep._arguments import wrong
-from keepstep.engine.recovery import read_newest
+from keepstep.engine.sources import read_source
 from keepstep.errors import ArgumentError
 from keepstep.format.compare import listed
-from keepstep.format.foreign.opening import open_foreign
 from keepstep.format.source import Source
 from keepstep.storage.local import LocalStorage
 from keepstep.torch.matching import Names
@@ -24,7 +23,7 @@ class Origin:
     """The arguments are checked at once. The path is looked at only by ``read``."""
 
     def __init__(self, path: str | os.PathLike[str], argument: str, trusted: bool) -> None:
-        self._storage = LocalStorage(path, argument)
+        LocalStorage(path, argument)  # It refuses what is no path.
         # Links stay as they are: in a cache of downloads, only they have names and neighbours.
         self._path = os.path.abspath(os.path.expanduser(os.fsdecode(path)))
         if not isinstance(trusted, bool):
@@ -33,8 +32,7 @@ class Origin:
 
     def read(self, use: Callable[[Source], T]) -> T:
         """Apply ``use`` to the checkpoint, or to the newest good one of a folder."""
-        held = open_foreign(self._path, partial(unpickle, trusted=self._trusted))
-        return read_newest(self._storage, use) if held is None else use(held)
+        return read_source(self._path, partial(unpickle, trusted=self._trusted), use)
 
 
 def check_entry_names(names: object, objects: Collection[str], argument: str) -> Names:
