@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 from typing import Annotated, Any, NoReturn
 
 import typer
 
+from keepstep._units import size_text as size_text
+from keepstep._units import time_text as time_text
 from keepstep.engine.catalog import Checkpoint
 from keepstep.errors import CorruptCheckpointError
 from keepstep.format.manifest import json_metrics
@@ -56,21 +57,6 @@ def say_table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> No
 def as_json(checkpoint: Checkpoint) -> dict[str, Any]:
     metrics = json_metrics(checkpoint.metrics)
     return {**vars(checkpoint), "path": str(checkpoint.path), "metrics": metrics}
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
-
-
-def time_text(unix: float) -> str:
-    try:
-        return datetime.fromtimestamp(unix).isoformat(" ", "seconds")
-    except (OverflowError, ValueError, OSError):
-        return "unknown"
 
 
 def metrics_text(checkpoint: Checkpoint) -> str:

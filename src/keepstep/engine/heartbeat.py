@@ -7,15 +7,13 @@ import dataclasses
 import errno
 import os
 import secrets
-import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from keepstep._log import warn
 from keepstep.engine import history
-from keepstep.engine.clock import Clock
 from keepstep.engine.history import Record
 from keepstep.errors import KeepstepError
 from keepstep.storage.base import Storage
@@ -28,19 +26,22 @@ def this_process() -> str:
     return f"{_TOKEN}-{os.getpid()}"
 
 
+def pid_space() -> str:
+    """With the host's name, this says whose pids a process sees."""
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return sys.platform
+
+
 class Heartbeat:
-    def __init__(self, storage: Storage, clock: Clock, since: float, record: Record) -> None:
-        """Write the first beat, or raise. ``since`` is when the launch began, on ``clock``."""
+    def __init__(
+        self, storage: Storage, uptime: Callable[[], float], describe: Callable[[], Record]
+    ) -> None:
+        """Write the first beat, or raise. Both functions are called from a second thread too."""
         self._storage = storage
-        self._now = clock.now
-        self._since = since
-        self.record = dataclasses.replace(
-            record,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            process=this_process(),
-            started=clock.unix() - (clock.now() - since),
-        )
+        self._uptime = uptime
+        self._describe = describe
         self._writing = threading.Lock()
         self._ended = threading.Event()
         self._warned = False
@@ -53,25 +54,20 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._run, name="keepstep-heartbeat", daemon=True)
         self._thread.start()
 
-    def note(self, **changes: Any) -> None:
-        """Change the record, for the next beat."""
-        self.record = dataclasses.replace(self.record, **changes)
-
     def beat(self) -> None:
         try:
             self._write()
         except OSError as error:
             self._warn(error)
 
-    def end(self, how: str, error: str | None = None) -> None:
+    def stop(self) -> None:
+        """No more beats come by themselves."""
         self._ended.set()
         self._thread.join()
-        self.note(ended=how, error=error)
-        self.beat()
 
-    def record_exit(self) -> None:
+    def record_exit(self, number: int) -> None:
         """If this process comes to a good end, say so in its record."""
-        atexit.register(_mark_exited, self._storage, self.record.number)
+        atexit.register(_mark_exited, self._storage, number)
 
     def _warn(self, error: OSError) -> None:
         if not self._warned:
@@ -80,12 +76,11 @@ class Heartbeat:
 
     def _period(self) -> float:
         """Often at first, so that a launch of a few seconds is measured too."""
-        return min(_LONGEST, max(_SHORTEST, (self._now() - self._since) / 10))
+        return min(_LONGEST, max(_SHORTEST, self._uptime() / 10))
 
     def _write(self) -> None:
         with self._writing:
-            uptime = self._now() - self._since
-            record = dataclasses.replace(self.record, uptime=uptime, period=self._period())
+            record = dataclasses.replace(self._describe(), period=self._period())
             self._storage.make_folder(history.LAUNCHES)
             history.write(self._storage, record)
 

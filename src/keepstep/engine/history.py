@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from keepstep._log import warn
 from keepstep.engine.pacer import Timings
 from keepstep.engine.reader import read_document
+from keepstep.engine.timeline import Mark
 from keepstep.errors import CorruptCheckpointError, KeepstepError
 from keepstep.format.decode import MALFORMED
 from keepstep.format.manifest import Summary
@@ -41,7 +44,24 @@ class Past:
 
 
 @dataclass(frozen=True)
+class Ledger:
+    """The run's time up to a launch's ``started``, in seconds."""
+
+    since: int
+    """The first launch that it counts."""
+    work: float = 0.0
+    useful: float = 0.0
+    """The part of ``work`` that the launch goes on from."""
+    saving: float = 0.0
+    recovery: float = 0.0
+    downtime: float = 0.0
+    bytes_written: int = 0
+
+
+@dataclass(frozen=True)
 class Record:
+    """The fields from ``series`` on are optional: the first release wrote none of them."""
+
     number: int
     follows: int = 0
     """The record that ``past`` was made from; 0 if there was none."""
@@ -72,6 +92,33 @@ class Record:
     past: Past = field(default_factory=Past)
     series: int = 0
     """Of the checkpoints that it writes. Steps are comparable only within one series."""
+    startup: float | None = None
+    """From the start of the process to ``started``."""
+    pid_space: str = ""
+    """Where ``pid`` is valid: containers can share a host's name, but not its pids."""
+    parent: int = 0
+    """The launch that wrote the checkpoint of ``resumed_from``."""
+    first_step: int = 0
+    """Where training began. A checkpoint from elsewhere makes it differ from ``resumed_from``."""
+    saving: float = 0.0
+    """Stalls, waits for the writer, and what the steps beside a write lost."""
+    lead_in: float | None = None
+    """The uptime, less saving, at which the first step began. None until that step is done."""
+    reached: float = 0.0
+    """The uptime, less saving, at which ``step`` was noted."""
+    marks: tuple[Mark, ...] = ()
+    policy: str = ""
+    interval: int | None = None
+    reason: str = ""
+    mtbf: float | None = None
+    """The one that the policy acted on."""
+    ledger: Ledger | None = None
+    predecessor: Record | None = field(default=None, repr=False, compare=False)
+    """The record of ``follows``, so that a new launch need not read it again. Never stored."""
+
+
+_FIELDS = [each.name for each in dataclasses.fields(Record)]
+_OPTIONAL = {name: getattr(Record, name) for name in _FIELDS[_FIELDS.index("series") :]}
 
 
 def fold(record: Record, this_process: str = "") -> Past:
@@ -99,7 +146,9 @@ def numbers(storage: Storage) -> list[int]:
 
 
 def write(storage: Storage, record: Record) -> None:
-    storage.publish(name_of(record.number), seal(dataclasses.asdict(record)))
+    document = dataclasses.asdict(dataclasses.replace(record, marks=(), predecessor=None))
+    del document["predecessor"]
+    storage.publish(name_of(record.number), seal({**document, "marks": record.marks}))
 
 
 def read(storage: Storage, number: int) -> Record:
@@ -107,8 +156,15 @@ def read(storage: Storage, number: int) -> Record:
     document = unseal(read_document(storage, name, _MAX_BYTES), storage.locate(name))
     try:
         past = {**document["past"], "failures": tuple(document["past"]["failures"])}
-        nested = {"timings": _build(Timings, document["timings"]), "past": _build(Past, past)}
-        record: Record = _build(Record, {"series": 0, **document, **nested})
+        ledger = document.get("ledger")
+        nested = {
+            "timings": _build(Timings, document["timings"]),
+            "past": _build(Past, past),
+            "ledger": None if ledger is None else _build(Ledger, ledger),
+            "marks": tuple(map(_mark, document.get("marks", ()))),
+            "predecessor": None,
+        }
+        record: Record = _build(Record, {**_OPTIONAL, **document, **nested})
     except MALFORMED as error:
         where = storage.locate(name)
         raise CorruptCheckpointError(f"{where} is not a launch record ({error!r})") from None
@@ -147,7 +203,10 @@ def successor(
     for number in (highest, highest + 1):
         storage.remove(draft_of(name_of(number)))
     step = resumed.step if resumed else None
-    record = Record(highest + 1, resumed_from=step, durable_step=step)
+    parent = resumed.launch if resumed else 0
+    record = Record(
+        highest + 1, resumed_from=step, durable_step=step, parent=parent, predecessor=before
+    )
     if before is None:
         return record
     past = fold(before, process)
@@ -156,19 +215,36 @@ def successor(
 
 def _build(kind: Any, members: dict[str, Any]) -> Any:
     """Fields that a later release added are ignored; those of this one must be as declared."""
-    hints = typing.get_type_hints(kind)
-    for name, hint in hints.items():
-        if not _conforms(members[name], hint):
-            raise ValueError(f"{name} is not a valid {hint}")
-    return kind(**{name: members[name] for name in hints})
+    checks = _checks(kind)
+    for name, conforms in checks.items():
+        if not conforms(members[name]):
+            raise ValueError(f"{name} is not valid")
+    return kind(**{name: members[name] for name in checks})
 
 
-def _conforms(value: Any, hint: Any) -> bool:
-    options = typing.get_args(hint)
+def _mark(values: list[Any]) -> Mark:
+    mark = Mark(*values[: len(Mark._fields)])
+    if not all(map(_is_number, mark)) or type(mark.step) is not int:
+        raise ValueError("marks is not valid")
+    return mark
+
+
+@functools.cache
+def _checks(kind: Any) -> dict[str, Callable[[Any], bool]]:
+    """Made once, as a report reads thousands of records."""
+    return {name: _check_of(hint) for name, hint in typing.get_type_hints(kind).items()}
+
+
+def _check_of(hint: Any) -> Callable[[Any], bool]:
+    options = [_check_of(option) for option in typing.get_args(hint)]
     if typing.get_origin(hint) is tuple:
-        return all(_conforms(member, options[0]) for member in value)
+        return lambda value: all(map(options[0], value))
     if options:
-        return any(_conforms(value, option) for option in options)
-    if hint in (int, float):
-        return type(value) in (int, hint) and 0 <= value < 2**63
-    return type(value) is hint
+        return lambda value: any(conforms(value) for conforms in options)
+    if hint is float:
+        return _is_number
+    return lambda value: type(value) is hint and (hint is not int or _is_number(value))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 2**63

@@ -16,18 +16,17 @@ from keepstep.engine import recovery
 from keepstep.engine.arena import CopyIn
 from keepstep.engine.catalog import Checkpoint
 from keepstep.engine.clock import Clock
-from keepstep.engine.heartbeat import Heartbeat
 from keepstep.engine.lockstep import Hold
 from keepstep.engine.opening import open_run
 from keepstep.engine.pacer import Pacer
 from keepstep.engine.reader import Stored
+from keepstep.engine.recorder import Recorder
 from keepstep.engine.saver import Saver
 from keepstep.engine.settings import Settings
 from keepstep.engine.snapshot import Encoded
 from keepstep.engine.writer import Writer
 from keepstep.errors import Preempted, storage_errors
 from keepstep.format.manifest import Summary
-from keepstep.policy.intervals import assumed_mtbf
 from keepstep.storage.local import LocalStorage
 from keepstep.storage.lock import FolderLock
 
@@ -58,9 +57,9 @@ class Launch:
         self._settings = settings
         self._agreement = agreement
         self._clock = clock
-        self._entered = clock.now()
+        entered = clock.now()
         # Imports and model building are part of recovery, but only for a process's first run.
-        self._born = self._entered - (0 if os.getpid() in _launched_in else clock.process_age())
+        startup = 0.0 if os.getpid() in _launched_in else clock.process_age()
         _launched_in.add(os.getpid())
         self._pid = os.getpid()
         self._attention = True
@@ -81,25 +80,29 @@ class Launch:
                 storage, settings.retention, clock, self._lock.confirm, self._attend, record.series
             )
             self._hold = Hold(storage, ranks, writer)
-            self._heartbeat = Heartbeat(storage, clock, self._entered, record)
+            self.past = past = record.past
+            timings = record.timings
+            first = None if self.resumed and timings.stall else settings.first_policy
+            self._pacer = Pacer(settings.policy, clock, timings, past.failures, past.uptime, first)
+            self._saver = Saver(
+                writer, self._pacer, clock, entered, encode, copy_in, settings, self._hold.move
+            )
+            self._saver.durable_step = record.durable_step
+            self._recorder = Recorder(
+                storage, clock, record, self._pacer, self._saver, entered, startup
+            )
             undo.pop_all()
         self._first_step = 0
         self.saved_step = record.durable_step
         """Of the last snapshot, which may not be durable yet."""
         self._next_milestone = 0.0
-        self.past = past = record.past
-        timings = record.timings
-        first = None if self.resumed and timings.stall else settings.first_policy
-        self._pacer = Pacer(settings.policy, clock, timings, past.failures, past.uptime, first)
-        self._saver = Saver(writer, self._pacer, clock, encode, copy_in, settings, self._hold.move)
-        self._saver.durable_step = record.durable_step
         self.between_steps = self._pacer.between_steps
         self._signals.listen()
 
     def start_at(self, step: int) -> None:
         self._first_step = step
         self._next_milestone = self._settings.retention.next_milestone(step)
-        self._heartbeat.note(step=step)
+        self._recorder.start_at(step)
 
     def step(self, step: int, count: int = 1) -> bool:
         """Note that ``step`` steps are done, ``count`` just now. True if ``boundary`` is due."""
@@ -142,8 +145,7 @@ class Launch:
         first_step = not self._stepped and step > self._first_step
         if first_step:
             self._stepped = True
-            self._heartbeat.note(step=step, recovery_time=began - self._born)
-            self._heartbeat.beat()
+            self._recorder.first_step(step)
         if not self.signalled:
             self._saver.poll()
         due = self._stepped and self._pacer.due(step, self._saver.writer.busy, bool(before_tail))
@@ -160,7 +162,7 @@ class Launch:
         elif first_step:
             self._saver.prepare()
         self._pacer.wake_by(min(self._saver.retry_at, self._stop_time(gap_ahead=True)))
-        self._note_progress(step)
+        self._recorder.progress(step)
         self._pacer.exclude(self._clock.now() - began)
 
     def stop_if_asked(self, step: int) -> None:
@@ -202,12 +204,12 @@ class Launch:
                 # A launcher ends all ranks when the first exits.
                 closing.callback(self._agreement.wait_for_all)
             closing.callback(self._release_lock)
-            closing.callback(self._heartbeat.end, *self._ending(error))
-            closing.callback(self._note_progress, step)
+            closing.callback(self._recorder.end, *self._ending(error))
+            closing.callback(self._recorder.progress, step)
             if not isinstance(error, KeyboardInterrupt):
                 self._saver.finish()
         if record_exit and error is None:
-            self._heartbeat.record_exit()
+            self._recorder.record_exit()
         if (received := self._signals.received) and not self._stopped:
             if error is None:
                 raise self._preempted(step)
@@ -217,18 +219,7 @@ class Launch:
                 )
 
     def stats(self) -> dict[str, float]:
-        timings, conditions = self._pacer.timings(), self._pacer.conditions()
-        known = {
-            "interval": self._pacer.interval,
-            "step_time": timings.step_time,
-            "save_cost": timings.save_cost,
-            "write_time": timings.write_time,
-            "recovery_time": self._heartbeat.record.recovery_time,
-            "failures": self.past.failure_count,
-            "mtbf": assumed_mtbf(self._settings.policy, conditions) if conditions else None,
-            "saves": self._saver.saves,
-        }
-        return {name: value for name, value in known.items() if value is not None}
+        return self._recorder.stats()
 
     def _agree(self, step: int, stop: bool, save: bool) -> tuple[bool, bool]:
         if self._agreement is None:
@@ -251,7 +242,7 @@ class Launch:
             mid_epoch=mid_epoch,
             reason=reason,
             created=self._clock.unix(),
-            launch=self._heartbeat.record.number,
+            launch=self._recorder.number,
             metrics=self._request or {},
             config=self._settings.config,
         )
@@ -259,17 +250,6 @@ class Launch:
         self.saved_step = step
         self._request = None
         self._next_milestone = self._settings.retention.next_milestone(step)
-
-    def _note_progress(self, step: int) -> None:
-        saver = self._saver
-        self._heartbeat.note(
-            step=step,
-            timings=self._pacer.timings(),
-            durable_step=saver.durable_step,
-            saves=saver.saves,
-            bytes_written=saver.bytes_written,
-            stall_total=saver.stall_total,
-        )
 
     def _stop_time(self, gap_ahead: bool) -> float:
         """The last moment, on the clock, at which going on to another boundary is safe."""

@@ -14,6 +14,7 @@ from keepstep.engine.clock import Clock
 from keepstep.engine.meters import SaveMeter, StepMeter
 from keepstep.policy.conditions import Conditions, Policy
 from keepstep.policy.intervals import BoundedPolicy, Every, MeasuredPolicy
+from keepstep.policy.reasons import Decision
 
 _REVIEW_SECONDS = 1.0
 _EARLY_STEPS = 16
@@ -62,6 +63,10 @@ class Pacer:
         self._first_policy = first_policy
         self.interval: int | None = None
         """The policy's last answer."""
+        self.slowed = 0.0
+        """What all steps have lost to the writes beside them."""
+        self._signed_slowing = 0.0
+        self._asked: tuple[Policy, Conditions, int] | None = None
         self._now = clock.now
         self._failures = failures
         self._mark = self._started = self._now()
@@ -83,6 +88,12 @@ class Pacer:
         self._gaps: deque[float] = deque([timings.longest_gap], maxlen=8)
         self._review_step = 0.0
         self._review_time = math.inf
+
+    @property
+    def decision(self) -> Decision | None:
+        """The policy's last answer, and its grounds. Any thread may ask."""
+        asked = self._asked
+        return asked and Decision(*asked, asked[1].save_cost != _UNMEASURED_COST)
 
     def step(self, count: int = 1) -> bool:
         """Note the end of ``count`` steps. True if ``due`` should be asked. The hot path."""
@@ -132,7 +143,9 @@ class Pacer:
         if overlap or not seconds:
             # Signed, so that noise cancels. A write cannot take more from training than it lasts.
             excess = self._stride * self._quiet.excess(overlap)
-            self._excess.add(max(-seconds, min(seconds, excess)))
+            self._excess.add(excess := max(-seconds, min(seconds, excess)))
+            self._signed_slowing += excess
+            self.slowed = max(self.slowed, self._signed_slowing)
         if self._write.follow_shift():
             self._excess.keep_last(2)
 
@@ -148,6 +161,7 @@ class Pacer:
             return False
         name = f"the result of {type(policy).__name__}.interval()"
         self.interval = interval = whole(name, policy.interval(conditions), "steps")
+        self._asked = policy, conditions, interval
         since = self._steps - self._saved_at
         left: float = interval - since
         overdue = False

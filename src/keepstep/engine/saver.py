@@ -11,6 +11,7 @@ from keepstep.engine.clock import Clock
 from keepstep.engine.pacer import Pacer
 from keepstep.engine.settings import Settings
 from keepstep.engine.snapshot import Encoded, Snapshot
+from keepstep.engine.timeline import Mark, Stopwatch, with_mark
 from keepstep.engine.writer import Outcome, Writer
 from keepstep.errors import KeepstepError, StorageError
 from keepstep.format.manifest import Summary
@@ -25,6 +26,7 @@ class Saver:
         writer: Writer,
         pacer: Pacer,
         clock: Clock,
+        entered: float,
         encode: Callable[[], Encoded],
         copy_in: CopyIn,
         settings: Settings,
@@ -35,12 +37,15 @@ class Saver:
         self.saves = 0
         self.bytes_written = 0
         self.stall_total = 0.0
+        self.marks: tuple[Mark, ...] = ()
         self.size = 0
         """Of one checkpoint, in bytes."""
         self.retry_at = math.inf
         self.writer = writer
         self._pacer = pacer
         self._now = clock.now
+        self._entered = entered
+        self._blocked = Stopwatch(clock.now)
         self._encode = encode
         self._copy_in = copy_in
         self._max_failed_saves = settings.max_failed_saves
@@ -50,17 +55,55 @@ class Saver:
         self._failed: Outcome | None = None
         self._failed_in_a_row = 0
 
+    def seconds(self) -> float:
+        """All the time that training has lost to saving. Any thread may ask."""
+        return self._blocked.seconds() + self._pacer.slowed
+
     def prepare(self) -> None:
         """Fault the arena in, in the background. Optimizers have state only after a step."""
         if not self.size:
-            self.size = sum(i.layout.size for i in self._arena.reserve(self._encode().leaves))
-            self.writer.prepare(self._arena.prefault, self.size)
+            with self._blocked.running():
+                images = self._arena.reserve(self._encode().leaves)
+                self.size = sum(image.layout.size for image in images)
+                self.writer.prepare(self._arena.prefault, self.size)
 
     def save(self, summary: Summary, last: bool = False) -> None:
         """Copy the state and start its write. Waits if the writer is still busy.
 
         The ``last`` save of a launch is tried however many have failed before it.
         """
+        with self._blocked.running():
+            self._save(summary, last)
+
+    def poll(self) -> None:
+        """Take note of a finished write, and repeat a failed one when its time has come."""
+        self._collect()
+        if self._now() >= self.retry_at:
+            self._retry()
+            if self._blocking:
+                self._await_writer(may_raise=True)
+
+    def wait(self) -> None:
+        """Return when the last snapshot is durable. Raises if one more try does not make it so."""
+        self._await_writer()
+        if self._failed is not None:
+            self._retry()
+            self._await_writer()
+        if self._failed is not None:
+            raise _error(self._failed, "")
+
+    def finish(self) -> None:
+        """Let a write that is under way end, without raising over another exception."""
+        self._await_writer()
+        self._arena.release()
+        self._failed = None
+
+    def _await_writer(self, may_raise: bool = False) -> None:
+        with self._blocked.running():
+            self.writer.join()
+        self._collect(may_raise)
+
+    def _save(self, summary: Summary, last: bool) -> None:
         waiting_since = self._now()
         self.writer.join()
         self._collect(may_raise=not last)
@@ -69,6 +112,7 @@ class Saver:
         self._meet()
         began = self._now()
         encoded = self._encode()
+        self._mark(summary.step)
         self._failed, self.retry_at = None, math.inf  # Its memory is about to be reused.
         snapshot = Snapshot.of(summary, encoded, self._arena.fill(encoded.leaves, self._copy_in))
         self.size = snapshot.size
@@ -81,32 +125,11 @@ class Saver:
         if self._blocking:
             self._collect(may_raise=not last)
 
-    def poll(self) -> None:
-        """Take note of a finished write, and repeat a failed one when its time has come."""
-        self._collect()
-        if self._now() >= self.retry_at:
-            self._retry()
-            if self._blocking:
-                self.writer.join()
-                self._collect()
-
-    def wait(self) -> None:
-        """Return when the last snapshot is durable. Raises if one more try does not make it so."""
-        self.writer.join()
-        self._collect(may_raise=False)
-        if self._failed is not None:
-            self._retry()
-            self.writer.join()
-            self._collect(may_raise=False)
-        if self._failed is not None:
-            raise _error(self._failed, "")
-
-    def finish(self) -> None:
-        """Let a write that is under way end, without raising over another exception."""
-        self.writer.join()
-        self._collect(may_raise=False)
-        self._arena.release()
-        self._failed = None
+    def _mark(self, step: int) -> None:
+        """A snapshot that is given up leaves the timeline."""
+        interval = min(self._pacer.interval or 0, 2**62)
+        mark = Mark(step, round(self._now() - self._entered, 4), round(self.seconds(), 4), interval)
+        self.marks = with_mark(self.marks if self._failed is None else self.marks[:-1], mark)
 
     def _rescue(self, failed: Summary) -> None:
         """A newer checkpoint is no substitute for a milestone or a scored one: try it once more."""

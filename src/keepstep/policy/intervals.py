@@ -143,7 +143,7 @@ class Overhead(MeasuredPolicy):
         super().__post_init__()
 
     def _wanted(self, conditions: Conditions) -> int:
-        return _budget_steps(conditions, self.percent)
+        return budget_steps(conditions, self.percent)
 
 
 @usage('Optimal(mtbf="6h"), or Optimal(failure_rate=5e-6) in failures per step')
@@ -209,7 +209,7 @@ class Adaptive(MeasuredPolicy):
         steps = _round(period / conditions.step_time)
         if conditions.failures:
             return steps
-        return max(steps, _budget_steps(conditions, self.overhead))
+        return max(steps, budget_steps(conditions, self.overhead))
 
     def _period(self, save_cost: float, mtbf: float) -> float:
         return formulas.optimal_period(save_cost, mtbf)
@@ -238,7 +238,7 @@ def assumed_mtbf(policy: Policy | None, conditions: Conditions) -> float | None:
     return formulas.estimate_mtbf(conditions.failures, conditions.uptime, None)
 
 
-def _budget_steps(conditions: Conditions, percent: float) -> int:
+def budget_steps(conditions: Conditions, percent: float) -> int:
     return _round_up(formulas.budget_period(conditions.save_cost, percent) / conditions.step_time)
 
 

@@ -1,0 +1,36 @@
+"""Quantities as people read them."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+_SPANS = ((2 * 86400, 86400, "d"), (5400, 3600, "h"), (120, 60, "min"), (1, 1, "s"))
+"""From how many seconds on each unit is used, and its length."""
+
+
+def duration_text(seconds: float) -> str:
+    """To three figures, in one unit."""
+    if seconds == 0:
+        return "0 s"
+    length, unit = next((span[1:] for span in _SPANS if seconds >= span[0]), (0.001, "ms"))
+    count = seconds / length
+    return f"{count:,.0f} {unit}" if count >= 100 else f"{round(count, 3):.3g} {unit}"
+
+
+def count_text(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def time_text(unix: float) -> str:
+    try:
+        return datetime.fromtimestamp(unix).isoformat(" ", "seconds")
+    except (OverflowError, ValueError, OSError):
+        return "unknown"

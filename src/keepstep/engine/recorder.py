@@ -1,0 +1,161 @@
+"""What this launch's record says, at any moment."""
+
+from __future__ import annotations
+
+import os
+import socket
+from contextlib import suppress
+from dataclasses import replace
+
+from keepstep.engine import accounts, history
+from keepstep.engine.clock import Clock
+from keepstep.engine.heartbeat import Heartbeat, pid_space, this_process
+from keepstep.engine.history import Ledger, Record
+from keepstep.engine.pacer import Pacer
+from keepstep.engine.saver import Saver
+from keepstep.errors import KeepstepError
+from keepstep.policy import reasons
+from keepstep.policy.intervals import assumed_mtbf
+from keepstep.storage.base import Storage
+
+_MOST_LOOKUPS = 8
+_LARGEST = 2**62
+"""A record with a larger number is refused on reading."""
+
+
+class Recorder:
+    """The training thread leaves only small notes here; the heartbeat makes a record of them."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        clock: Clock,
+        record: Record,
+        pacer: Pacer,
+        saver: Saver,
+        entered: float,
+        startup: float,
+    ) -> None:
+        """Write the first beat, or raise. The process was ``startup`` old at ``entered``."""
+        self.number = record.number
+        self._storage, self._now, self._entered = storage, clock.now, entered
+        self._pacer, self._saver = pacer, saver
+        self._before = record.predecessor and accounts.completed(record.predecessor)
+        record = replace(
+            record,
+            predecessor=None,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process=this_process(),
+            pid_space=pid_space(),
+            started=clock.unix() - self._uptime(),
+            startup=max(0.0, startup),
+            first_step=record.resumed_from or 0,
+            policy=reasons.name_of(pacer.policy),
+        )
+        self._record = replace(record, ledger=self._ledger_for(record))
+        self._progress = record.first_step, 0.0, record.timings
+        self._ready: float | None = None
+        self._first_steps: tuple[int, float] | None = None
+        """How many were done when the first was noticed, and when that was."""
+        self._heartbeat = Heartbeat(storage, self._uptime, self._described)
+
+    def start_at(self, step: int) -> None:
+        if step != self._record.first_step:
+            record = replace(self._record, first_step=step)
+            self._record = replace(record, ledger=self._ledger_for(record))
+        self._ready = self._busy()
+        self._progress = step, self._ready, self._progress[2]
+
+    def first_step(self, step: int) -> None:
+        """From here on a death counts as a failure, so this is on disk before training goes on."""
+        recovery_time = (self._record.startup or 0.0) + self._uptime()
+        self._record = replace(self._record, recovery_time=recovery_time)
+        self.progress(step)
+        self._heartbeat.beat()
+
+    def progress(self, step: int) -> None:
+        self._progress = step, self._busy(), self._pacer.timings()
+        if self._first_steps is None and step > self._record.first_step:
+            self._first_steps = step - self._record.first_step, self._progress[1]
+
+    def end(self, how: str, error: str | None) -> None:
+        self._heartbeat.stop()
+        self._record = replace(self._described(), ended=how, error=error)
+        self._heartbeat.beat()
+
+    def record_exit(self) -> None:
+        self._heartbeat.record_exit(self.number)
+
+    def stats(self) -> dict[str, float]:
+        record, pacer = self._current(), self._pacer
+        timings, conditions = pacer.timings(), pacer.conditions()
+        known = {
+            **accounts.figures(record, live=record.ended is None),
+            "interval": pacer.interval,
+            "step_time": timings.step_time,
+            "save_cost": timings.save_cost,
+            "write_time": timings.write_time,
+            "recovery_time": record.recovery_time,
+            "failures": record.past.failure_count,
+            "mtbf": assumed_mtbf(pacer.policy, conditions) if conditions else None,
+            "saves": record.saves,
+        }
+        return {name: value for name, value in known.items() if value is not None}
+
+    def _uptime(self) -> float:
+        return self._now() - self._entered
+
+    def _busy(self) -> float:
+        return max(0.0, self._uptime() - self._saver.seconds())
+
+    def _current(self) -> Record:
+        if self._record.ended is not None:
+            return self._record
+        saver, (step, reached, timings) = self._saver, self._progress
+        lead_in = None
+        if self._first_steps is not None:
+            # What the first steps took beyond the usual, as for compiling, each launch pays again.
+            count, done = self._first_steps
+            lead_in = max(self._ready or 0.0, done - count * (timings.step_time or 0.0))
+        return replace(
+            self._record,
+            step=step,
+            reached=reached,
+            timings=timings,
+            lead_in=lead_in,
+            durable_step=saver.durable_step,
+            saves=saver.saves,
+            bytes_written=saver.bytes_written,
+            stall_total=saver.stall_total,
+            marks=saver.marks,
+            saving=saver.seconds(),
+            uptime=self._uptime(),
+        )
+
+    def _described(self) -> Record:
+        """With the policy's reason, which is too slow to make for each ``stats``."""
+        record, decision = self._current(), self._pacer.decision
+        if self._pacer.policy is None:
+            return replace(record, reason=reasons.NO_POLICY)
+        if decision is None:
+            return record
+        mtbf = assumed_mtbf(self._pacer.policy, decision.conditions)
+        return replace(
+            record,
+            interval=min(decision.interval, _LARGEST),
+            reason=reasons.explain(decision),
+            mtbf=mtbf and float(min(mtbf, _LARGEST)),
+        )
+
+    def _ledger_for(self, record: Record) -> Ledger:
+        allowed = iter(range(_MOST_LOOKUPS))
+
+        def lookup(number: int) -> Record | None:
+            with suppress(KeepstepError):  # A resume does not depend on its accounts.
+                if number and next(allowed, None) is not None:
+                    return accounts.completed(history.read(self._storage, number))
+            return None
+
+        handover = self._before and accounts.hand_over(self._before, record)
+        return accounts.ledger_for(record, handover, lookup)
