@@ -1,4 +1,7 @@
-"""Train the GAN twice, once unbroken and once with SIGKILLs, and compare the two bit for bit."""
+"""Train the GAN twice, once unbroken and once with SIGKILLs, and compare the two bit for bit.
+
+It ends with a report of where the killed run's time went.
+"""
 
 import argparse
 import json
@@ -92,6 +95,11 @@ def main():
     tensors = sum(isinstance(value, bytes) for value in one.values())
     console.print(f"Identical, bit for bit: all {tensors} tensors.", style="bold green")
     console.print(f"The digits that it draws: {killed / 'digits.png'}")
+
+    page = args.out / "report.html"
+    console.print(f"\nkeepstep report {killed} --html {page}", style="bold")
+    report = [sys.executable, "-m", "keepstep", "report", killed, "--html", page]
+    sys.exit(subprocess.run(report).returncode)
 
 
 if __name__ == "__main__":

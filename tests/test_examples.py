@@ -2,11 +2,13 @@ import os
 import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from PIL import Image
 
 from keepstep import checkpoints
+from tests.support.commands import keepstep
 from tests.support.trainers import SERVER
 
 ROOT = Path(__file__).parents[1]
@@ -27,10 +29,17 @@ def test_the_classifier_learns_and_is_the_readmes_first_code(tmp_path):
 
 
 def test_the_demo(tmp_path):
+    began = time.time()
     output = example("demo.py", "--epochs", "6", "--out", "demo", cwd=tmp_path).stdout
     assert output.count("SIGKILL at step") == 4 and output.count("resumed at step") >= 3
     assert "failures so far: 4" in output and "Identical, bit for bit" in output
     assert Image.open(tmp_path / "demo/killed/digits.png").size == (610, 400)
+    assert (
+        "useful work" in output and "Waste against" in (tmp_path / "demo/report.html").read_text()
+    )
+    (report,) = keepstep("report", tmp_path / "demo/killed", "--json").json["runs"]
+    assert [launch["ended"] for launch in report["launches"]] == ["killed"] * 4 + ["finished"]
+    assert 0 < report["useful_seconds"] < report["wall_seconds"] < time.time() - began
 
 
 def in_a_child(name, args, cwd):

@@ -8,11 +8,16 @@ _SPANS = ((2 * 86400, 86400, "d"), (5400, 3600, "h"), (120, 60, "min"), (1, 1, "
 """From how many seconds on each unit is used, and its length."""
 
 
+def unit_of(seconds: float) -> tuple[float, str]:
+    """The length and the name of the unit that suits a duration."""
+    return next((span[1:] for span in _SPANS if seconds >= span[0]), (0.001, "ms"))
+
+
 def duration_text(seconds: float) -> str:
     """To three figures, in one unit."""
     if seconds == 0:
         return "0 s"
-    length, unit = next((span[1:] for span in _SPANS if seconds >= span[0]), (0.001, "ms"))
+    length, unit = unit_of(seconds)
     count = seconds / length
     return f"{count:,.0f} {unit}" if count >= 100 else f"{round(count, 3):.3g} {unit}"
 

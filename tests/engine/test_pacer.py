@@ -190,3 +190,10 @@ def test_steps_that_end_together_are_timed_and_charged_one_by_one():
     pacer.written(50)
     assert (pacer.timings().step_time, pacer.timings().save_cost) == (1, pytest.approx(2 + 7))
     assert pacer.longest_step() == pytest.approx(107)
+
+
+@pytest.mark.parametrize("drag", [0, 0.2, 0.5])
+def test_what_all_steps_lose_to_writes_is_summed(drag):
+    job = Job(Every(steps=200), lambda step: World(stall=0, drag=drag)).train(10_100)
+    assert job.lost == pytest.approx(50 * 3 * drag)
+    assert job.pacer.slowed == pytest.approx(job.lost, abs=1)

@@ -9,17 +9,18 @@ from keepstep.cli.drill import drill
 from keepstep.cli.export import export
 from keepstep.cli.ls import ls
 from keepstep.cli.output import fail
+from keepstep.cli.report import report
 from keepstep.cli.show import show
 from keepstep.cli.verify import verify
 from keepstep.errors import KeepstepError
 
 _app = typer.Typer(
-    help="Inspect, convert and test checkpoints. Every command is safe beside a live run.",
+    help="Inspect, convert and test checkpoints and runs. Every command is safe beside a live run.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (ls, show, verify, diff, export, drill):
+for _command in (ls, show, verify, diff, export, drill, report):
     _app.command()(_command)
 
 

@@ -234,7 +234,10 @@ def _inherited(record: Record, handover: Handover, lookup: Lookup) -> float:
     if source.first_step > step:  # The launch that passed this step is out of reach.
         return useful - (source.first_step - step) * (source.timings.step_time or 0.0)
     if source is before:
-        return useful + min(work_until(before, step), handover.spent.work)
+        # If launches lie between the two, it was they that went on from its last checkpoint.
+        is_next = record.number == before.number + 1
+        most = handover.spent.work if is_next else safe_work(before, handover.spent)
+        return useful + min(work_until(before, step), most)
     known = knowing_durable(source, step) if source.number == parent else source
     return useful + min(work_until(source, step), spent_by(known, unseen_time(known)).work)
 

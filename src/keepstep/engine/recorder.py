@@ -157,5 +157,5 @@ class Recorder:
                     return accounts.completed(history.read(self._storage, number))
             return None
 
-        handover = self._before and accounts.hand_over(self._before, record)
+        handover = accounts.hand_over(self._before, record) if self._before else None
         return accounts.ledger_for(record, handover, lookup)

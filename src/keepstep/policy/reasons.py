@@ -67,7 +67,9 @@ def _cause(decision: Decision) -> str:
         return "no save has been measured yet, and an early one shows what they cost"
     assert isinstance(policy, MeasuredPolicy)
     if unbounded > max(1, policy._wanted(conditions)):
-        return f"a write takes {duration_text(conditions.write_time)}, and the next must wait for it"
+        return (
+            f"a write takes {duration_text(conditions.write_time)}, and the next must wait for it"
+        )
     return _trade_off(policy, conditions, unbounded)
 
 

@@ -1,0 +1,86 @@
+"""``keepstep report``."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from keepstep._arguments import wrong
+from keepstep._units import duration_text
+from keepstep.cli import output
+from keepstep.cli.output import JsonOption
+from keepstep.errors import KeepstepError, storage_errors
+from keepstep.storage.local import LocalStorage
+
+if TYPE_CHECKING:
+    from keepstep.report.model import Report
+
+
+def report(
+    directory: Annotated[str, typer.Argument(metavar="DIR", help="A run's directory.")],
+    html: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Also write a page with charts, such as report.html."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show where a run's time went, how each launch ended, and why it saves when it does."""
+    # Imported here, as it would slow the start of every other command.
+    from keepstep.report.reading import reports_in
+
+    # No other name is replaced, so a slip cannot cost a checkpoint's file.
+    if html is not None and not html.lower().endswith((".html", ".htm")):
+        raise wrong("--html", "the name of a file that ends in .html", html)
+    now = time.time()
+    reports = reports_in(LocalStorage(directory, "DIR"), now)
+    if html is not None:
+        _write_page(reports, now, html)
+    if as_json:
+        output.say_json({"runs": [each.as_json() for each in reports]})
+    else:
+        for index, each in enumerate(reports):
+            if index:
+                output.say("\n")
+            _say(each)
+    if html is not None:
+        sys.stdout.flush()
+        print(output.printable(f"keepstep: wrote {html}"), file=sys.stderr)
+
+
+def _write_page(reports: list[Report], now: float, path: str) -> None:
+    folder, name = os.path.split(LocalStorage(path, "--html").root)
+    try:
+        from keepstep.report.page import render
+    except ImportError as error:
+        raise KeepstepError(
+            f"--html needs matplotlib and jinja2 ({error}). "
+            'Install them with: pip install ".[report]" (in a clone of keepstep)'
+        ) from None
+    page, storage = render(reports, now), LocalStorage(folder)
+    with storage_errors(f"could not write {path}"):
+        storage.make_folder("")
+        storage.publish(name, page)
+
+
+def _say(report: Report) -> None:
+    """The launches come first, so that however many there are, the totals stay on the screen."""
+    from keepstep.report import wording
+
+    if report.entries:
+        rows = [wording.HEADINGS, *map(wording.row, report.entries)]
+        output.say_table(rows, right=wording.RIGHT_ALIGNED)
+        output.say()
+    output.say(f"{report.path}: {wording.status(report)}")
+    if report.entries:
+        wall = report.figures["wall_seconds"]
+        whole = ("wall time", duration_text(wall), "100.0%" if wall else "0.0%")
+        output.say()
+        output.say_table([*wording.split(report), whole], right=(1, 2))
+        output.say()
+        output.say_table(wording.facts(report))
+    for note in report.notes:
+        output.say(f"note: {note}")

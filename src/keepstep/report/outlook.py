@@ -1,0 +1,73 @@
+"""What a run's own measurements predict for other intervals."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from dataclasses import dataclass
+
+from keepstep.policy import formulas, goodput
+from keepstep.report.model import Report
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """All in seconds."""
+
+    period: float
+    """The run's own training time between saves."""
+    save_cost: float
+    write_time: float
+    recovery: float
+    downtime: float
+    mtbf: float
+    basis: str
+    """Where ``mtbf`` is from."""
+
+    @property
+    def best_period(self) -> float:
+        return formulas.optimal_period(self.save_cost, self.mtbf)
+
+    def waste(self, period: float, mtbf: float | None = None) -> float:
+        return goodput.waste(
+            period,
+            self.save_cost,
+            mtbf or self.mtbf,
+            write_time=self.write_time,
+            recovery=self.recovery,
+            downtime=self.downtime,
+        )
+
+
+def outlook_of(report: Report) -> Outlook | None:
+    """None until a step and a save have been measured."""
+    figures, period = report.figures, _period(report)
+    choices = {
+        "the observed MTBF": figures["mtbf_observed"],
+        "the MTBF that the policy assumes": figures["mtbf"],
+        "the least MTBF that is likely": figures["mtbf_low"],
+    }
+    basis = next((name for name, mtbf in choices.items() if mtbf), None)
+    if basis is None or not period or not figures["save_cost"]:
+        return None
+    recoveries = [e.recovery for e in report.entries if e.record.lead_in is not None]
+    pairs = itertools.pairwise(report.entries)
+    downtimes = [b.downtime for a, b in pairs if a.is_failure and b.downtime is not None]
+    return Outlook(
+        period=period,
+        save_cost=figures["save_cost"],
+        write_time=figures["write_time"] or 0.0,
+        recovery=statistics.fmean(recoveries or [0.0]),
+        downtime=statistics.fmean(downtimes or [0.0]),
+        mtbf=choices[basis],
+        basis=basis,
+    )
+
+
+def _period(report: Report) -> float | None:
+    """The policy's; or where there is none, or none recorded, the mean of the saves made."""
+    interval, step_time = report.figures["interval"], report.figures["step_time"]
+    if interval and step_time:
+        return float(interval * step_time)
+    saves = sum(entry.record.saves for entry in report.entries)
+    return sum(entry.spent.work for entry in report.entries) / saves if saves else None
