@@ -76,7 +76,7 @@ def _cause(decision: Decision) -> str:
 def _trade_off(policy: MeasuredPolicy, conditions: Conditions, steps: int) -> str:
     cost = f"a save costs {duration_text(conditions.save_cost)}"
     if isinstance(policy, Overhead):
-        return f"{cost}, and saving may take {policy.percent * 1.0:g}% of the time"
+        return f"{cost}, and saving may take {float(policy.percent):g}% of the time"
     mtbf = duration_text(assumed_mtbf(policy, conditions) or 0.0)
     best = f"that wastes least when {cost} and a failure comes every {mtbf}"
     if isinstance(policy, Optimal):
@@ -84,7 +84,7 @@ def _trade_off(policy: MeasuredPolicy, conditions: Conditions, steps: int) -> st
     assert isinstance(policy, Adaptive)
     if not conditions.failures:
         if policy.prior_mtbf is None or steps == budget_steps(conditions, policy.overhead):
-            budget = f"saving may take {policy.overhead * 1.0:g}% of the time"
+            budget = f"saving may take {float(policy.overhead):g}% of the time"
             return f"{cost}, and until the first failure {budget}"
         return f"{best}, as prior_mtbf and the uptime suggest while nothing has failed"
     prior = "" if policy.prior_mtbf is None else " and prior_mtbf"

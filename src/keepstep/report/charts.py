@@ -15,6 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from keepstep._units import duration_text, unit_of
+from keepstep.engine.accounts import work_until
 from keepstep.policy.confidence import CONFIDENCE
 from keepstep.report.model import PARTS, Entry, Report
 from keepstep.report.outlook import Outlook
@@ -71,7 +72,9 @@ def intervals(report: Report) -> bytes | None:
         unit = _time_axis(axes, report)
         x, y = np.array([point for line in lines for point in (*line, (math.nan, math.nan))]).T
         colour = COLOURS["saving"]
-        axes.plot(x / unit, y, color=colour, marker=".", markersize=3.5, linewidth=1.2)
+        known = ~np.isnan(x)
+        axes.plot(x[known] / unit, y[known], color=colour, linewidth=0.7, linestyle=":")
+        axes.plot(x / unit, y, color=colour, linewidth=1.8)
         if np.nanmax(y) > 30 * np.nanmin(y):
             axes.set_yscale("log")
         else:
@@ -195,16 +198,23 @@ def _turning_points(entry: Entry) -> Point:
 def _saves_of(entry: Entry) -> list[Point]:
     """The time and the step of each that is known to have become durable."""
     record = entry.record
-    durable = -1 if record.durable_step is None or not record.saves else record.durable_step
-    return [(entry.at + mark.uptime, mark.step) for mark in record.marks if mark.step <= durable]
+    if record.durable_step is None or not record.saves:
+        return []
+    known = [mark for mark in record.marks if mark.step <= record.durable_step]
+    saves: list[Point] = [(entry.at + mark.uptime, mark.step) for mark in known]
+    if not known or known[-1].step < record.durable_step:  # It came after the last heartbeat.
+        after = max(0.0, entry.spent.work - work_until(record, record.durable_step))
+        saves.append((entry.end - after, record.durable_step))
+    return saves
 
 
 def _intervals_of(entry: Entry) -> list[Point]:
     record = entry.record
     # The first save of all comes early, to be measured. Its interval was never meant to last.
     marks = record.marks[1:] if record.follows == 0 else record.marks
-    points = [(entry.at + mark.uptime, mark.interval) for mark in marks]
-    return [(at, steps) for at, steps in (*points, (entry.end, record.interval or 0)) if steps]
+    known = [*((entry.at + m.uptime, m.interval) for m in marks), (entry.end, record.interval or 0)]
+    points = [(at, steps) for at, steps in known if steps]
+    return [(entry.at + entry.spent.recovery, points[0][1]), *points] if points else []
 
 
 def _time_axis(axes: Axes, report: Report) -> float:

@@ -50,15 +50,19 @@ def outlook_of(report: Report) -> Outlook | None:
     basis = next((name for name, mtbf in choices.items() if mtbf), None)
     if basis is None or not period or not figures["save_cost"]:
         return None
-    recoveries = [e.recovery for e in report.entries if e.record.lead_in is not None]
-    pairs = itertools.pairwise(report.entries)
-    downtimes = [b.downtime for a, b in pairs if a.is_failure and b.downtime is not None]
+    recoveries = [e.spent.recovery for e in report.entries if e.record.lead_in is not None]
+    # The start of a process is no part of the uptime that the MTBF is made of.
+    gaps = (
+        later.startup + later.downtime
+        for earlier, later in itertools.pairwise(report.entries)
+        if earlier.is_failure and later.downtime is not None
+    )
     return Outlook(
         period=period,
         save_cost=figures["save_cost"],
         write_time=figures["write_time"] or 0.0,
         recovery=statistics.fmean(recoveries or [0.0]),
-        downtime=statistics.fmean(downtimes or [0.0]),
+        downtime=statistics.fmean(list(gaps) or [0.0]),
         mtbf=choices[basis],
         basis=basis,
     )

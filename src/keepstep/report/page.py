@@ -62,12 +62,12 @@ def _cards(report: Report) -> list[tuple[str, str, str]]:
     cost, step_time = figures["save_cost"], figures["step_time"]
     pace = [f"a step takes {duration_text(step_time)}"] if step_time else []
     pace += [f"a save costs {duration_text(cost)}"] if cost else []
-    wall = duration_text(figures["wall_seconds"])
+    wall, written = duration_text(figures["wall_seconds"]), size_text(figures["bytes_written"])
     return [
         ("Goodput", wording.split(report)[0][2], f"of {wall} was useful work"),
         ("Mean time between failures", *wording.mtbf(report)),
         ("Interval", count_text(interval, "step") if interval else "none", ", ".join(pace)),
-        ("Written a day", size_text(daily or 0), f"{size_text(figures['bytes_written'])} in all"),
+        ("Written a day", size_text(daily or 0), f"at this rate; {written} in all"),
     ]
 
 
