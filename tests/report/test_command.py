@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from keepstep.report.page import render
 from tests.support.commands import keepstep
 from tests.support.native import save_steps
 from tests.support.runs import contents
@@ -64,6 +65,14 @@ def test_a_launch_that_has_not_stepped_shows_the_interval_of_the_one_before(job)
     assert job.report().figures["interval"] == 10
     job.start(every=None).train(20).finish()
     assert job.report().figures["interval"] is None and "only on request" in job.report().reason
+
+
+def test_a_page_is_made_of_a_run_that_has_barely_begun_or_never_saves(job):
+    never = type("Never", (), {"interval": lambda self, conditions: 10**30})()
+    job.start().kill()
+    assert b"none has been measured" in render([job.report()], 0)
+    job.start(every=never).train(3).finish()
+    assert render([job.report()], 0).count(b"<img") == 3
 
 
 def test_a_frameworks_directory_gives_a_report_for_each_prefix(tmp_path):

@@ -156,5 +156,6 @@ def test_thousands_of_launches(job):
     report = job.report()
     assert (report.figures["failures"], report.figures["wall_seconds"]) == (2000, 199_960)
     assert report.figures["useful_seconds"] == pytest.approx(50 * 1980)
+    assert "from the last 256 of 2,000 failures" in wording.mtbf(report)[1]
     assert len(report.notes) == 12 and "15 more records cannot be read." in report.notes
     assert len(render([report], 0)) < 1_000_000

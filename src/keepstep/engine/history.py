@@ -21,10 +21,10 @@ from keepstep.format.sealed import seal, unseal
 from keepstep.storage.base import Storage, draft_of
 
 LAUNCHES = "launches"
+FAILURES_KEPT = 256
 
 _NAME = re.compile(r"([0-9]{6,12})\.json")
 _MAX_BYTES = 1 << 20
-_FAILURES_KEPT = 256
 _RECORDS_CHECKED = 8
 
 
@@ -132,7 +132,7 @@ def fold(record: Record, this_process: str = "") -> Past:
     uptime = past.uptime + record.uptime + (record.period / 2 if record.ended is None else 0)
     error = f"{record.error} at step {record.step}" if record.ended == "error" else None
     if record.ended is None or (error is not None and error != past.last_error):
-        failures = (*past.failures, uptime)[-_FAILURES_KEPT:]
+        failures = (*past.failures, uptime)[-FAILURES_KEPT:]
         return Past(failures, past.failure_count + 1, 0.0, error, past.exited_at)
     return dataclasses.replace(past, uptime=uptime, last_error=error)
 

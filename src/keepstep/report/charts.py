@@ -44,7 +44,7 @@ _STYLE = {
     "svg.hashsalt": "keepstep",
 }
 _WIDE, _HALF = (11.0, 3.3), (5.3, 3.1)
-_MOST_VECTORS = 2000
+_MOST_VECTORS = 1000
 """Launches and saves. More are drawn as pixels, so that the page stays small."""
 
 Point = tuple[float, float]

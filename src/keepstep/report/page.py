@@ -66,7 +66,7 @@ def _cards(report: Report) -> list[tuple[str, str, str]]:
     return [
         ("Goodput", wording.split(report)[0][2], f"of {wall} was useful work"),
         ("Mean time between failures", *wording.mtbf(report)),
-        ("Interval", count_text(interval, "step") if interval else "none", ", ".join(pace)),
+        ("Interval", count_text(interval, "step") if interval else "-", ", ".join(pace)),
         ("Written a day", size_text(daily or 0), f"at this rate; {written} in all"),
     ]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from keepstep._units import count_text, duration_text, size_text, time_text
+from keepstep.engine.history import FAILURES_KEPT
 from keepstep.policy.confidence import CONFIDENCE
 from keepstep.report.model import PARTS, Entry, Report
 
@@ -58,6 +59,8 @@ def mtbf(report: Report) -> tuple[str, str]:
         one_sided = (1 + CONFIDENCE) / 2
         return f"over {duration_text(low)}", f"with {one_sided:.0%} confidence; no failure yet"
     failures = count_text(report.figures["failures"], "failure")
+    if report.figures["failures"] > FAILURES_KEPT:
+        failures = f"the last {FAILURES_KEPT} of {failures}"
     bounds = f"{duration_text(low)} to {duration_text(high)}"
     return duration_text(observed), f"{bounds} with {CONFIDENCE:.0%} confidence, from {failures}"
 
