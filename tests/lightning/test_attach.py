@@ -201,6 +201,8 @@ def test_damage_falls_back_loudly_and_is_never_a_fresh_start(tmp_path, warned):
     assert fit(tmp_path) == fit()
     assert "optimizer.safetensors is damaged" in warned()[0]
     assert [each["step"] for each in command("ls", tmp_path, "--json").json] == [11, 12]
+    (report,) = command("report", tmp_path, "--json").json["runs"]
+    assert [(x["first_step"], x["last_step"]) for x in report["launches"]] == [(0, 4), (3, 12)]
     for checkpoint in checkpoints(tmp_path):
         (checkpoint.path / "model.safetensors").write_bytes(b"")
     with pytest.raises(CorruptCheckpointError, match="no usable checkpoint"):

@@ -131,6 +131,9 @@ def test_training_anew_rotates_with_the_earlier_files_and_loads_none(tmp_path):
     assert jobs.loaded(tmp_path / "p-1_10.ckpt") == third
     assert api.train_or_resume(jobs.tiny(), 3, jobs.dataset(), saver()) == 10
     assert held() == [(2, 10, True), (2, 20, True), (2, 30, True)]
+    (report,) = keepstep("report", tmp_path, "--json").json["runs"]
+    ran = [(x["series"], x["first_step"], x["last_step"]) for x in report["launches"]]
+    assert ran == [(0, 0, 30), (1, 0, 20), (2, 0, 10), (2, 10, 30)]
     assert keepstep("verify", tmp_path).code == 0
 
 

@@ -23,4 +23,6 @@ def test_a_run_of_format_1_resumes_exactly_with_its_history(stored, tmp_path, wa
 def test_a_run_of_format_1_opens_and_verifies(stored):
     assert keepstep("verify", stored).code == 0
     assert keepstep("show", stored, "--json").json["config"] == {"lr": 0.5}
+    (report,) = keepstep("report", stored, "--json").json["runs"]
+    assert [launch["first_step"] for launch in report["launches"]] == [0, 2, 5]
     assert load(stored)["schedule"]["last_epoch"] == 1

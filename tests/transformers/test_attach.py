@@ -133,6 +133,8 @@ def test_damage_falls_back_loudly(tmp_path, warned):
     assert train(tmp_path) == train()
     assert "model.safetensors is damaged" in warned()[0]
     assert [each["step"] for each in command("ls", tmp_path, "--json").json] == [9, 10]
+    (report,) = command("report", tmp_path, "--json").json["runs"]
+    assert [(x["first_step"], x["last_step"]) for x in report["launches"]] == [(0, 4), (3, 10)]
 
 
 def test_a_model_that_does_not_fit_is_explained_and_left_unchanged(tmp_path):

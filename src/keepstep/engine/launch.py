@@ -97,6 +97,7 @@ class Launch:
         """Of the last snapshot, which may not be durable yet."""
         self._next_milestone = 0.0
         self.between_steps = self._pacer.between_steps
+        self.rescore = self._saver.rescore
         self._signals.listen()
 
     def start_at(self, step: int) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from keepstep._log import warn
 from keepstep.engine.arena import Arena, CopyIn
@@ -52,6 +53,7 @@ class Saver:
         self._blocking = settings.blocking
         self._meet = meet
         self._arena = Arena()
+        self._durable: Snapshot | None = None
         self._failed: Outcome | None = None
         self._failed_in_a_row = 0
 
@@ -75,6 +77,13 @@ class Saver:
         with self._blocked.running():
             self._save(summary, last)
 
+    def rescore(self, metrics: Mapping[str, float]) -> None:
+        """Write the last snapshot, which is durable, once more with further ``metrics``."""
+        if (last := self._durable) is not None:
+            summary = replace(last.summary, metrics={**last.summary.metrics, **metrics})
+            self.writer.submit(replace(last, summary=summary))
+            self.wait()
+
     def poll(self) -> None:
         """Take note of a finished write, and repeat a failed one when its time has come."""
         self._collect()
@@ -96,7 +105,7 @@ class Saver:
         """Let a write that is under way end, without raising over another exception."""
         self._await_writer()
         self._arena.release()
-        self._failed = None
+        self._failed = self._durable = None
 
     def _await_writer(self, may_raise: bool = False) -> None:
         with self._blocked.running():
@@ -113,7 +122,8 @@ class Saver:
         began = self._now()
         encoded = self._encode()
         self._mark(summary.step)
-        self._failed, self.retry_at = None, math.inf  # Its memory is about to be reused.
+        self._failed = self._durable = None  # Their memory is about to be reused.
+        self.retry_at = math.inf
         snapshot = Snapshot.of(summary, encoded, self._arena.fill(encoded.leaves, self._copy_in))
         self.size = snapshot.size
         self.writer.submit(snapshot)
@@ -152,6 +162,7 @@ class Saver:
         if outcome.error is None:
             self._pacer.written(0.0 if self._blocking else outcome.seconds)
             self._failed_in_a_row = 0
+            self._durable = outcome.snapshot
             self.durable_step = outcome.snapshot.summary.step
             self.saves += 1
             self.bytes_written += self.size
