@@ -113,7 +113,9 @@ def test_a_directory_that_is_new_at_each_launch_is_never_called_exact(tmp_path):
 
 
 def test_a_crash_that_comes_only_after_a_resume_is_shown(tmp_path):
-    changes = dict(head="losses = []", step="losses.append(loss)", tail="torch.stack(losses)")
+    changes = dict(
+        head="losses = []", step="losses.append(loss)", tail="assert losses, 'non-empty'"
+    )
     verdict = drill(script(tmp_path, **changes), steps=6)
     assert verdict.answer == "not-exact" and "on an epoch's last batch" in verdict.summary
     (cause,) = verdict.finding.causes

@@ -48,12 +48,17 @@ def test_a_sound_script_is_exact_through_real_kills_of_each_kind(tmp_path):
     assert not (tmp_path / "real").exists() and not any(family(int(pid)) for pid in pids)
 
 
-def test_a_tail_that_reads_the_last_loss_costs_one_launch_and_no_exactness(tmp_path):
-    verdict = drill(script(tmp_path, tail="print(loss)"), steps=6)
+@pytest.mark.parametrize(
+    ("tail", "error"),
+    [("print(loss)", "UnboundLocalError"), ("torch.stack(losses)", "RuntimeError")],
+)
+def test_a_tail_that_reads_the_losses_costs_one_launch_and_no_exactness(tmp_path, tail, error):
+    changes = dict(head="losses = []", step="losses.append(loss)", tail=tail)
+    verdict = drill(script(tmp_path, **changes), steps=6)
     assert verdict.answer == "exact", verdict.as_text()
     assert [kill.where for kill in verdict.kills] == [MID, LAST, TAIL]
     (warning,) = verdict.warnings
-    assert "one launch crashed (UnboundLocalError" in warning and "run.vars" in warning
+    assert f"one launch crashed ({error}" in warning and "run.vars" in warning
 
 
 def test_a_real_run_is_neither_read_nor_changed_whatever_resume_says(tmp_path):

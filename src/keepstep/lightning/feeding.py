@@ -54,7 +54,7 @@ class Feeding(Patches):
         """Lightning begins the first epoch's pass before any hook, so its workers see none."""
         assert self._saved is not None
         for loader, place in zip(self._loaders, self._places(), strict=True):
-            if place is not None and getattr(loader.loader, "num_workers", 0):
+            if place is not None and getattr(loader.loader, "num_workers", 0) > 0:
                 loader.resume(place)
 
     def resume(self, mid_epoch: bool, has_work: bool) -> None:

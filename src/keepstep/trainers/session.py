@@ -114,7 +114,7 @@ class Session(ExitStack):
     def start_at(self, where: Where, has_work: bool) -> None:
         """Everything is restored, and the first step comes next if there is one."""
         self._step = step = where[0]
-        if self._elsewhere:
+        if self._elsewhere and has_work:
             self._leave_line(step)
         if self.stored is not None:
             self.rng.set(self._part["rng"])
@@ -141,13 +141,14 @@ class Session(ExitStack):
             self.launch.rescore(numbers)
 
     def _wanted(self, metrics: Mapping[str, Any], complete: bool) -> dict[str, float]:
-        scores, numbers = self._scores, {}
+        scores = self._scores
         if self.ranks.rank or not scores.wanted:
             return {}
         scores.note(metrics)
         if complete:
             logged = ", ".join(sorted(scores.seen)) or "nothing"
             scores.warn_of_missing(f"so far the run has logged {logged}")
+        numbers: dict[str, float] = {}
         for name, value in metrics.items() if scores.wanted & metrics.keys() else ():
             with suppress(ArgumentError):  # Frameworks log other things than numbers too.
                 numbers |= checked_metrics({name: value})

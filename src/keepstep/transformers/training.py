@@ -26,6 +26,7 @@ from keepstep.trainers.patching import Patches, skipped
 from keepstep.trainers.session import Session
 from keepstep.transformers import objects, pretrained, private, records
 from keepstep.transformers.loader import Loader
+from keepstep.transformers.logs import Logs
 
 Method = Callable[..., Any]
 
@@ -58,8 +59,8 @@ class Training(Patches):
         """Until the training is back where this was taken."""
         self._loader: Loader | None = None
         self._started = self._ended = self._mid_epoch = False
-        self._stepped = self._evaluated = self._has_evaluated = self._has_logged = False
-        self._epoch = self._batches = self._logged = 0
+        self._stepped = self._evaluated = False
+        self._epoch = self._batches = 0
         self._last_step: tuple[Any, Any] = None, None
         """Its gradient norm and learning rate, which the epoch's end may log."""
         self._began = time.time()
@@ -179,13 +180,13 @@ class Training(Patches):
         """``eval_on_start`` has had its turn if this is a resume."""
         return evaluate(*args, **kwargs) if self._stored is None else {}
 
-    def _evaluation_loop(self, loop: Method, loader: Any, *args: Any, **kwargs: Any) -> Any:
+    def _evaluation_loop(self, loop: Method, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Other loaders begin each pass from the generators that a checkpoint holds anyway."""
-        self._evaluated = self._has_evaluated = True
-        if not getattr(loader, "persistent_workers", False):
-            return loop(loader, *args, **kwargs)
+        self._evaluated = True
+        if not getattr(dataloader, "persistent_workers", False):
+            return loop(dataloader, *args, **kwargs)
         name = f"validation {kwargs.get('metric_key_prefix', '')}"
-        with Loader(self._session, name, loader).followed() as followed:
+        with Loader(self._session, name, dataloader).followed() as followed:
             return loop(followed, *args, **kwargs)
 
     def _begin_epoch(self, begin: Method, *args: Any) -> Any:
@@ -194,12 +195,8 @@ class Training(Patches):
         if not self._started and not self._mid_epoch:
             self._arrive()
         if self._stored is None:
-            self._heads["epoch"] = (
-                rng.get(),
-                marks.mark(state, {}),
-                counts.epoch,
-                counts.global_step,
-            )
+            marked = marks.mark(state, {})
+            self._heads["epoch"] = rng.get(), marked, counts.epoch, counts.global_step
         else:
             states, marked, counts.epoch, counts.global_step = self._heads["epoch"]
             marks.rewind(state, {}, marked, set())
@@ -218,7 +215,7 @@ class Training(Patches):
             replica.restore(model, trainer.model_wrapped, saved["replica"], self._session)
             trainer.control.should_training_stop = self._ended
         self._stored, self._started = None, True
-        self._logged = len(trainer.state.log_history)
+        self._logs = Logs(trainer)
         self._session.start_at(self._where(), has_work=not self._ended)
 
     def _run_epoch(self, run: Method, **options: Any) -> None:
@@ -237,13 +234,13 @@ class Training(Patches):
             session.launch.between_steps()
             run(**options)
         if self._ended:
-            session.score_last(self._new_metrics())
+            session.score_last(self._logs.news())
         else:
             self._epoch, self._mid_epoch = self._epoch + 1, False
             self._ended = trainer.control.should_training_stop
             self._ended |= self._epoch >= trainer.state.num_train_epochs
             session.launch.between_steps()
-            self._score()
+            session.score(self._logs.news(), self._logs.complete or self._ended)
             session.boundary(self._where(), last=self._ended)
 
     def _resume_epoch(self, loader: Loader, options: dict[str, Any]) -> None:
@@ -284,37 +281,25 @@ class Training(Patches):
         result = act(loss, self._last_step[0], *args, **kwargs | {_RATE: self._last_step[1]})
         if self._evaluated or saves:
             session.launch.between_steps()
-        self._has_logged |= logs
+        self._logs.awaits_loss &= not logs
+        self._logs.awaits_evaluation &= not self._evaluated
         assert self._loader is not None
         was_last = self._loader.has_ended or self._loader.used >= self._batches
         if stepped and not (was_last or trainer.control.should_epoch_stop):
             self._mid_epoch, self._ended = True, trainer.control.should_training_stop
             # A boundary is a collective, so what only one rank has logged must not call for one.
-            has_metrics = logs or self._evaluated or (session.ranks.size == 1 and self._has_news())
+            has_metrics = (
+                logs or self._evaluated or (session.ranks.size == 1 and self._logs.has_news)
+            )
             if has_metrics:
-                self._score()
+                session.score(self._logs.news(), self._logs.complete)
             if has_metrics or due or self._ended:
                 session.boundary(self._where(), last=self._ended)
         return result
 
-    def _has_news(self) -> bool:
-        return len(self._trainer.state.log_history) > self._logged
-
-    def _score(self) -> None:
-        arguments = self._trainer.args
-        evaluated = self._has_evaluated or arguments.eval_strategy == "no"
-        logged = self._has_logged or arguments.logging_strategy == "no"
-        self._session.score(self._new_metrics(), complete=evaluated and logged)
-
-    def _new_metrics(self) -> dict[str, Any]:
-        """What has been logged for the weights as they are now."""
-        state = self._trainer.state
-        logs, self._logged = state.log_history[self._logged :], len(state.log_history)
-        current = (log for log in logs if log.get("step") == state.global_step)
-        return {k: v for log in current for k, v in log.items() if k not in ("step", "epoch")}
-
     def _finalize(self, finalize: Method, trial: Any, samples: int, began: float) -> Any:
         if not self._started:
+            self._ended = True
             self._arrive()
         # The totals cover the whole run, and so must the time that speeds are reckoned by.
         return finalize(trial, samples, self._began)
