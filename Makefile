@@ -27,10 +27,11 @@ lint: $(READY)
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+# All run, even if one misses its target.
 bench: $(READY)
-	$(BIN)/python -m benchmarks.save_restore
-	$(BIN)/python -m benchmarks.loop_overhead
-	$(BIN)/python -m benchmarks.trainers
+	@missed=0; for name in save_restore loop_overhead trainers; do \
+		$(BIN)/python -m benchmarks.$$name || missed=1; \
+	done; exit $$missed
 
 campaign: $(READY)
 	$(BIN)/python -m tests.campaign

@@ -1,11 +1,8 @@
 """keepstep for MindSpore's ``Model``. It needs no torch."""
 
-from importlib.util import find_spec as _find_spec
+from keepstep._extras import require as _require
 
-if _find_spec("mindspore") is None:
-    raise ModuleNotFoundError(
-        'keepstep.mindspore needs MindSpore: install it, or the "mindspore" extra', name="mindspore"
-    )
+_require("mindspore")
 
 from keepstep.mindspore.callback import AdaptiveModelCheckpoint
 from keepstep.mindspore.config import AdaptiveCheckpointConfig
