@@ -113,8 +113,6 @@ class Record:
     mtbf: float | None = None
     """The one that the policy acted on."""
     ledger: Ledger | None = None
-    predecessor: Record | None = field(default=None, repr=False, compare=False)
-    """The record of ``follows``, so that a new launch need not read it again. Never stored."""
 
 
 _FIELDS = [each.name for each in dataclasses.fields(Record)]
@@ -146,8 +144,7 @@ def numbers(storage: Storage) -> list[int]:
 
 
 def write(storage: Storage, record: Record) -> None:
-    document = dataclasses.asdict(dataclasses.replace(record, marks=(), predecessor=None))
-    del document["predecessor"]
+    document = dataclasses.asdict(dataclasses.replace(record, marks=()))
     storage.publish(name_of(record.number), seal({**document, "marks": record.marks}))
 
 
@@ -162,7 +159,6 @@ def read(storage: Storage, number: int) -> Record:
             "past": _build(Past, past),
             "ledger": None if ledger is None else _build(Ledger, ledger),
             "marks": tuple(map(_mark, document.get("marks", ()))),
-            "predecessor": None,
         }
         record: Record = _build(Record, {**_OPTIONAL, **document, **nested})
     except MALFORMED as error:
@@ -204,9 +200,7 @@ def successor(
         storage.remove(draft_of(name_of(number)))
     step = resumed.step if resumed else None
     parent = resumed.launch if resumed else 0
-    record = Record(
-        highest + 1, resumed_from=step, durable_step=step, parent=parent, predecessor=before
-    )
+    record = Record(highest + 1, resumed_from=step, durable_step=step, parent=parent)
     if before is None:
         return record
     past = fold(before, process)

@@ -74,7 +74,7 @@ class Launch:
             storage.make_folder("")
             self._lock = FolderLock(storage.root)
             undo.callback(self._lock.release)
-            self._stored, record = open_run(storage, settings.resume, restore, ranks)
+            self._stored, record, before = open_run(storage, settings.resume, restore, ranks)
             self.resumed = self._stored.manifest.summary if self._stored else None
             writer = Writer(
                 storage, settings.retention, clock, self._lock.confirm, self._attend, record.series
@@ -89,7 +89,7 @@ class Launch:
             )
             self._saver.durable_step = record.durable_step
             self._recorder = Recorder(
-                storage, clock, record, self._pacer, self._saver, entered, startup
+                storage, clock, record, before, self._pacer, self._saver, entered, startup
             )
             undo.pop_all()
         self._first_step = 0

@@ -16,10 +16,10 @@ from keepstep.storage.base import Storage
 
 def open_run(
     storage: Storage, resume: Resume, restore: Callable[[Stored], None], ranks: Agreement | None
-) -> tuple[Stored | None, Record]:
-    """The checkpoint that was restored, and the launch's record. Needs the writer's lock.
+) -> tuple[Stored | None, Record, Record | None]:
+    """The checkpoint that was restored, the launch's record, and the record that it follows.
 
-    ``ranks`` is for those that each keep a run of their own.
+    Needs the writer's lock. ``ranks`` is for those that each keep a run of their own.
     """
     highest, before = history.latest(storage)
     if ranks is None:  # Among ranks, a lost checkpoint is for all to report.
@@ -35,7 +35,7 @@ def open_run(
     resumed = stored.manifest.summary if stored else None
     record = history.successor(storage, highest, before, resumed, this_process())
     series = catalog.series_of(stored.folder) if stored else _next_series(storage, ranks)
-    return stored, replace(record, series=series)
+    return stored, replace(record, series=series), before
 
 
 def _next_series(storage: Storage, ranks: Agreement | None) -> int:

@@ -31,6 +31,7 @@ class Recorder:
         storage: Storage,
         clock: Clock,
         record: Record,
+        before: Record | None,
         pacer: Pacer,
         saver: Saver,
         entered: float,
@@ -40,10 +41,9 @@ class Recorder:
         self.number = record.number
         self._storage, self._now, self._entered = storage, clock.now, entered
         self._pacer, self._saver = pacer, saver
-        self._before = record.predecessor and accounts.completed(record.predecessor)
+        self._before = before
         record = replace(
             record,
-            predecessor=None,
             host=socket.gethostname(),
             pid=os.getpid(),
             process=this_process(),
@@ -157,5 +157,6 @@ class Recorder:
                     return accounts.completed(history.read(self._storage, number))
             return None
 
-        handover = accounts.hand_over(self._before, record) if self._before else None
+        before = self._before
+        handover = accounts.hand_over(accounts.completed(before), record) if before else None
         return accounts.ledger_for(record, handover, lookup)
