@@ -47,8 +47,9 @@ class Heartbeat:
         self._warned = False
         try:
             self._write()
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # Space may yet be freed.
+        except Exception as error:
+            # A folder that takes no record takes no checkpoint; but space may yet be freed.
+            if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             self._warn(error)
         self._thread = threading.Thread(target=self._run, name="keepstep-heartbeat", daemon=True)
@@ -57,7 +58,7 @@ class Heartbeat:
     def beat(self) -> None:
         try:
             self._write()
-        except OSError as error:
+        except Exception as error:  # Whatever it is, the next beat may succeed.
             self._warn(error)
 
     def stop(self) -> None:
@@ -69,7 +70,7 @@ class Heartbeat:
         """If this process comes to a good end, say so in its record."""
         atexit.register(_mark_exited, self._storage, number)
 
-    def _warn(self, error: OSError) -> None:
+    def _warn(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
             warn(f"could not update the launch history: {error}. Training goes on")

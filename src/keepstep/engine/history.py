@@ -22,6 +22,8 @@ from keepstep.storage.base import Storage, draft_of
 
 LAUNCHES = "launches"
 FAILURES_KEPT = 256
+LARGEST = 2**62
+"""For a number of a policy's, as a record with one much larger is refused on reading."""
 
 _NAME = re.compile(r"([0-9]{6,12})\.json")
 _MAX_BYTES = 1 << 20
@@ -96,6 +98,8 @@ class Record:
     """From the start of the process to ``started``."""
     pid_space: str = ""
     """Where ``pid`` is valid: containers can share a host's name, but not its pids."""
+    heard: float = 0.0
+    """Unix time of the last heartbeat. ``uptime`` knows of no suspend and no setting of a clock."""
     parent: int = 0
     """The launch that wrote the checkpoint of ``resumed_from``."""
     first_step: int = 0
@@ -153,11 +157,10 @@ def read(storage: Storage, number: int) -> Record:
     document = unseal(read_document(storage, name, _MAX_BYTES), storage.locate(name))
     try:
         past = {**document["past"], "failures": tuple(document["past"]["failures"])}
-        ledger = document.get("ledger")
         nested = {
             "timings": _build(Timings, document["timings"]),
             "past": _build(Past, past),
-            "ledger": None if ledger is None else _build(Ledger, ledger),
+            "ledger": _ledger(document.get("ledger")),
             "marks": tuple(map(_mark, document.get("marks", ()))),
         }
         record: Record = _build(Record, {**_OPTIONAL, **document, **nested})
@@ -214,6 +217,15 @@ def _build(kind: Any, members: dict[str, Any]) -> Any:
         if not conforms(members[name]):
             raise ValueError(f"{name} is not valid")
     return kind(**{name: members[name] for name in checks})
+
+
+def _ledger(members: Any) -> Ledger | None:
+    """Each is made from the last, so to refuse a record for it would refuse all that follow."""
+    try:
+        ledger: Ledger = _build(Ledger, members)
+    except MALFORMED:
+        return None
+    return ledger
 
 
 def _mark(values: list[Any]) -> Mark:

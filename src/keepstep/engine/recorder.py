@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from keepstep._log import warn
 from keepstep.engine import accounts, history
 from keepstep.engine.clock import Clock
 from keepstep.engine.heartbeat import Heartbeat, pid_space, this_process
-from keepstep.engine.history import Ledger, Record
+from keepstep.engine.history import LARGEST, Ledger, Record
 from keepstep.engine.pacer import Pacer
 from keepstep.engine.saver import Saver
 from keepstep.errors import KeepstepError
@@ -19,8 +21,6 @@ from keepstep.policy.intervals import assumed_mtbf
 from keepstep.storage.base import Storage
 
 _MOST_LOOKUPS = 8
-_LARGEST = 2**62
-"""A record with a larger number is refused on reading."""
 
 
 class Recorder:
@@ -39,9 +39,13 @@ class Recorder:
     ) -> None:
         """Write the first beat, or raise. The process was ``startup`` old at ``entered``."""
         self.number = record.number
-        self._storage, self._now, self._entered = storage, clock.now, entered
+        self._storage, self._clock, self._entered = storage, clock, entered
         self._pacer, self._saver = pacer, saver
         self._before = before
+        self._warned = False
+        policy = type(pacer.policy).__name__
+        with self._dispensable():
+            policy = reasons.name_of(pacer.policy)
         record = replace(
             record,
             host=socket.gethostname(),
@@ -51,9 +55,9 @@ class Recorder:
             started=clock.unix() - self._uptime(),
             startup=max(0.0, startup),
             first_step=record.resumed_from or 0,
-            policy=reasons.name_of(pacer.policy),
+            policy=policy,
         )
-        self._record = replace(record, ledger=self._ledger_for(record))
+        self._record = self._with_ledger(record)
         self._progress = record.first_step, 0.0, record.timings
         self._ready: float | None = None
         self._first_steps: tuple[int, float] | None = None
@@ -62,8 +66,7 @@ class Recorder:
 
     def start_at(self, step: int) -> None:
         if step != self._record.first_step:
-            record = replace(self._record, first_step=step)
-            self._record = replace(record, ledger=self._ledger_for(record))
+            self._record = self._with_ledger(replace(self._record, first_step=step))
         self._ready = self._busy()
         self._progress = step, self._ready, self._progress[2]
 
@@ -81,7 +84,7 @@ class Recorder:
 
     def end(self, how: str, error: str | None) -> None:
         self._heartbeat.stop()
-        self._record = replace(self._described(), ended=how, error=error)
+        self._record = replace(self._current(), ended=how, error=error)
         self._heartbeat.beat()
 
     def record_exit(self) -> None:
@@ -90,21 +93,34 @@ class Recorder:
     def stats(self) -> dict[str, float]:
         record, pacer = self._current(), self._pacer
         timings, conditions = pacer.timings(), pacer.conditions()
-        known = {
-            **accounts.figures(record, live=record.ended is None),
+        known: dict[str, float | None] = {}
+        with self._dispensable():
+            known |= accounts.figures(record, live=record.ended is None)
+        with self._dispensable():
+            known["mtbf"] = assumed_mtbf(pacer.policy, conditions) if conditions else None
+        known |= {
             "interval": pacer.interval,
             "step_time": timings.step_time,
             "save_cost": timings.save_cost,
             "write_time": timings.write_time,
             "recovery_time": record.recovery_time,
             "failures": record.past.failure_count,
-            "mtbf": assumed_mtbf(pacer.policy, conditions) if conditions else None,
-            "saves": record.saves,
+            "saves": self._saver.saves,
         }
         return {name: value for name, value in known.items() if value is not None}
 
+    @contextmanager
+    def _dispensable(self) -> Iterator[None]:
+        """Old records and a user's policy may hold anything, and no figure is worth a training."""
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                self._warned = True
+                warn(f"run.stats and the report will lack a figure ({error!r}). Training goes on")
+
     def _uptime(self) -> float:
-        return self._now() - self._entered
+        return self._clock.now() - self._entered
 
     def _busy(self) -> float:
         return max(0.0, self._uptime() - self._saver.seconds())
@@ -131,6 +147,7 @@ class Recorder:
             marks=saver.marks,
             saving=saver.seconds(),
             uptime=self._uptime(),
+            heard=self._clock.unix(),
         )
 
     def _described(self) -> Record:
@@ -140,13 +157,18 @@ class Recorder:
             return replace(record, reason=reasons.NO_POLICY)
         if decision is None:
             return record
-        mtbf = assumed_mtbf(self._pacer.policy, decision.conditions)
-        return replace(
-            record,
-            interval=min(decision.interval, _LARGEST),
-            reason=reasons.explain(decision),
-            mtbf=mtbf and float(min(mtbf, _LARGEST)),
-        )
+        record = replace(record, interval=min(decision.interval, LARGEST))
+        with self._dispensable():
+            record = replace(record, reason=reasons.explain(decision))
+            if mtbf := assumed_mtbf(self._pacer.policy, decision.conditions):
+                record = replace(record, mtbf=float(min(LARGEST, mtbf)))
+        return record
+
+    def _with_ledger(self, record: Record) -> Record:
+        """Without one, the totals begin again at this launch."""
+        with self._dispensable():
+            record = replace(record, ledger=self._ledger_for(record))
+        return record
 
     def _ledger_for(self, record: Record) -> Ledger:
         allowed = iter(range(_MOST_LOOKUPS))

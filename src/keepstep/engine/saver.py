@@ -9,6 +9,7 @@ from dataclasses import replace
 from keepstep._log import warn
 from keepstep.engine.arena import Arena, CopyIn
 from keepstep.engine.clock import Clock
+from keepstep.engine.history import LARGEST
 from keepstep.engine.pacer import Pacer
 from keepstep.engine.settings import Settings
 from keepstep.engine.snapshot import Encoded, Snapshot
@@ -137,7 +138,7 @@ class Saver:
 
     def _mark(self, step: int) -> None:
         """A snapshot that is given up leaves the timeline."""
-        interval = min(self._pacer.interval or 0, 2**62)
+        interval = min(self._pacer.interval or 0, LARGEST)
         mark = Mark(step, round(self._now() - self._entered, 4), round(self.seconds(), 4), interval)
         self.marks = with_mark(self.marks if self._failed is None else self.marks[:-1], mark)
 

@@ -21,7 +21,7 @@ def judge(record: Record, now: float) -> tuple[bool, str | None]:
     is_local = (record.host, record.pid_space) == (socket.gethostname(), pid_space())
     if is_local and not _exists(record.pid):
         return False, None
-    silence = now - (record.started + record.uptime)
+    silence = now - (record.heard or record.started + record.uptime)
     if silence > record.period + _GRACE:
         return False, (
             f"Launch {record.number} has sent no heartbeat for {duration_text(silence)}, "
