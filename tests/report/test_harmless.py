@@ -91,3 +91,8 @@ def test_a_resume_reads_few_records_however_far_back_it_goes(job, monkeypatch):
     monkeypatch.setattr(history, "read", lambda *args: reads.append(1) or read(*args))
     job.start(at=5).train(6).finish()
     assert len(reads) <= 3 * 8
+
+
+def test_an_interval_beyond_counting_is_not_blamed_on_a_bound(job):
+    job.start(every=Every(steps=2**70)).train(3).finish()
+    assert job.report().reason.endswith("because that interval is fixed.")

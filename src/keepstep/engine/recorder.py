@@ -93,20 +93,21 @@ class Recorder:
     def stats(self) -> dict[str, float]:
         record, pacer = self._current(), self._pacer
         timings, conditions = pacer.timings(), pacer.conditions()
-        known: dict[str, float | None] = {}
-        with self._dispensable():
-            known |= accounts.figures(record, live=record.ended is None)
-        with self._dispensable():
-            known["mtbf"] = assumed_mtbf(pacer.policy, conditions) if conditions else None
-        known |= {
+        known: dict[str, float | None] = {
             "interval": pacer.interval,
             "step_time": timings.step_time,
             "save_cost": timings.save_cost,
             "write_time": timings.write_time,
             "recovery_time": record.recovery_time,
             "failures": record.past.failure_count,
+            "mtbf": None,
             "saves": self._saver.saves,
         }
+        with self._dispensable():
+            known["mtbf"] = assumed_mtbf(pacer.policy, conditions) if conditions else None
+        with self._dispensable():
+            for name, value in accounts.figures(record, live=record.ended is None).items():
+                known.setdefault(name, value)
         return {name: value for name, value in known.items() if value is not None}
 
     @contextmanager

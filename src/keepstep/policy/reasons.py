@@ -57,7 +57,7 @@ def _cause(decision: Decision) -> str:
     if policy is None:
         return f"the policy {name_of(decision.policy)} says so"
     unbounded = max(1, policy._unbounded(conditions))
-    if decision.interval < unbounded:
+    if decision.interval < unbounded and policy.max_interval is not None:
         return f"max_interval={policy.max_interval!r} allows no longer"
     if decision.interval > unbounded:
         return f"min_interval={policy.min_interval!r} allows no shorter"

@@ -92,7 +92,8 @@ def intervals(report: Report) -> bytes | None:
 
 def waste(report: Report, outlook: Outlook) -> bytes:
     own, best = outlook.period, outlook.best_period or outlook.period
-    periods = np.geomspace(min(own / 2, best / 12), max(own * 2, best * 12), 120)
+    shortest = min(own / 2, max(best / 12, outlook.step_time / 2))
+    periods = np.geomspace(shortest, max(own * 2, best * 12), 120)
 
     def curve(mtbf: float | None = None) -> list[float]:
         return [100 * outlook.waste(period, mtbf) for period in periods]

@@ -16,6 +16,7 @@ class Outlook:
 
     period: float
     """The run's own training time between saves."""
+    step_time: float
     save_cost: float
     write_time: float
     recovery: float
@@ -26,12 +27,15 @@ class Outlook:
 
     @property
     def best_period(self) -> float:
-        return formulas.optimal_period(self.save_cost, self.mtbf)
+        """Of those that can be had: a save needs a step's end, and an idle writer."""
+        optimum = formulas.optimal_period(self.save_cost, self.mtbf)
+        return max(optimum, self.step_time, self.write_time)
 
     def waste(self, period: float, mtbf: float | None = None) -> float:
+        wait_for_writer = max(0.0, self.write_time - period)
         return goodput.waste(
             period,
-            self.save_cost,
+            self.save_cost + wait_for_writer,
             mtbf or self.mtbf,
             write_time=self.write_time,
             recovery=self.recovery,
@@ -59,6 +63,7 @@ def outlook_of(report: Report) -> Outlook | None:
     )
     return Outlook(
         period=period,
+        step_time=figures["step_time"] or 0.0,
         save_cost=figures["save_cost"],
         write_time=figures["write_time"] or 0.0,
         recovery=statistics.fmean(recoveries or [0.0]),
