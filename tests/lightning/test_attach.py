@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch import strategies
 from lightning.pytorch.tuner import Tuner
+from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 import keepstep.torch
@@ -259,6 +260,36 @@ def test_the_export_opens_with_load_from_checkpoint_and_resumes_without_keepstep
         "json",
         "safetensors",
     }
+
+
+class Configured(Net):
+    def __init__(self, cfg):
+        super().__init__(cfg.width)
+        self.cfg = cfg
+
+    def configure_optimizers(self):
+        return torch.optim.RAdam(self.parameters(), betas=self.cfg.betas)
+
+
+class ConfiguredWhole(Configured):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self._hparams = None
+        self.save_hyperparameters(cfg)
+
+
+@pytest.mark.parametrize("net", [Configured, ConfiguredWhole])
+def test_omegaconf_is_stored_without_its_secrets_and_exported_as_it_was(tmp_path, monkeypatch, net):
+    monkeypatch.setenv("TOKEN", "not-to-be-stored")
+    model = dict(width="${size}", betas=[0.8, 0.9], token="${oc.env:TOKEN}")
+    model |= {"unused": "???"} if net is Configured else {}  # The other form refuses it by itself.
+    options = dict(net=net, hparams={"cfg": OmegaConf.create(dict(size=6, model=model)).model})
+    fit(tmp_path / "run", max_steps=4, **options)
+    assert fit(tmp_path / "run", **options) == fit(**options)
+    export(tmp_path / "run", tmp_path / "model.ckpt")
+    assert not any(b"not-to-be-stored" in data for data in contents(tmp_path).values())
+    opened = net.load_from_checkpoint(tmp_path / "model.ckpt", weights_only=False)
+    assert (opened.cfg.width, opened.cfg.token) == (6, "not-to-be-stored")
 
 
 def test_a_run_of_another_adapter_is_refused_by_name(tmp_path):

@@ -20,7 +20,7 @@ from tests.support import processes
 from tests.support.exactness import bits, seed_all
 
 SERVER = processes.Server(
-    "tests.support.lightning_scripts", "tests.support.transformers_scripts", "peft"
+    "tests.support.lightning_scripts", "tests.support.transformers_scripts", "peft", "datasets"
 )
 
 

@@ -33,7 +33,7 @@ def left_out(reference: Reference, differences: Sequence[Difference]) -> Iterato
     if names := titles(name for name in lost if name.kind not in ("rng", "saved generator")):
         yield (
             f"A resume does not restore {listed(names, 5)}. That had no effect here; what "
-            "training reads later belongs in run.vars or state."
+            "training reads later belongs in run.vars, state or a state_dict."
         )
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from keepstep._arguments import wrong
+from keepstep.format import omegaconf
 
 _MAX_DEPTH = 16
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -115,6 +116,8 @@ def _as_mapping(value: object) -> Mapping[Any, Any] | None:
 
 
 def _plain(value: Any, depth: int) -> Any:
+    if omegaconf.is_container(value):
+        value = omegaconf.as_written(value)
     if isinstance(value, enum.Enum):
         return str(value)
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from keepstep.errors import UnstorableError
+from keepstep.format import omegaconf
 from keepstep.format.dtypes import DTYPES
 from keepstep.format.leaves import Leaves, Path
 from keepstep.format.limits import MAX_NESTING
@@ -91,6 +92,8 @@ class Encoder:
 
     def unknown(self, value: Any, path: Path) -> Node:
         kind = type(value)
+        if omegaconf.is_container(value):  # Optimizers and schedulers keep what they are given.
+            return self.encode(omegaconf.resolved(value), path)
         raise refuse(path, f"of type {kind.__module__}.{kind.__qualname__}")
 
     def leaf(

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,9 @@ from keepstep._log import warn
 from keepstep.engine.reader import Stored
 from keepstep.engine.recovery import read_newest
 from keepstep.engine.snapshot import Encoded
-from keepstep.errors import UnstorableError
 from keepstep.format.leaves import Leaves
 from keepstep.format.manifest import ObjectEntry
+from keepstep.lightning import hyperparameters
 from keepstep.storage.local import LocalStorage
 from keepstep.torch import optimizers
 from keepstep.torch.state import kind_of
@@ -26,10 +25,6 @@ from keepstep.trainers.outputs import drafted
 from keepstep.trainers.session import check_framework
 
 FRAMEWORK = "lightning"
-
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
-_CLASSES = ("hparams_type", "datamodule_hparams_type")
-_LEFT_OUT = "keepstep_left_out"
 
 
 def optimizer_name(index: int) -> str:
@@ -45,7 +40,7 @@ def encode(checkpoint: dict[str, Any], module: torch.nn.Module, live: Sequence[A
         if optimizers.is_standard(optimizer) and isinstance(state, dict) and state:
             state = optimizers.export(optimizer, state, names)
         parts[optimizer_name(index)] = kind_of(optimizer), type(optimizer).__name__, state
-    parts["trainer"] = "value", "dict", _with_plain_hyperparameters(checkpoint)
+    parts["trainer"] = "value", "dict", hyperparameters.to_plain(checkpoint)
     leaves, objects = Leaves(), {}
     trained = {p.data_ptr() for p in module.parameters() if p.requires_grad and is_dense(p)}
     for name, (kind, class_name, content) in parts.items():
@@ -66,7 +61,7 @@ class Contents:
     def checkpoint(self) -> dict[str, Any]:
         """A new dict each time, as hooks edit the one they are given. Weights are not copied."""
         checkpoint: dict[str, Any] = copy.deepcopy(self.values["trainer"])
-        checkpoint.pop(_LEFT_OUT, None)
+        hyperparameters.from_plain(checkpoint)
         checkpoint["state_dict"] = copy.copy(self.values["model"])
         checkpoint["optimizer_states"] = list(map(_by_index, self.optimizers))
         return checkpoint
@@ -87,7 +82,7 @@ def export(path: str | os.PathLike[str], output: str | os.PathLike[str]) -> None
     contents = read_newest(LocalStorage(path, "path"), read)
     with drafted(output) as draft:
         torch.save(contents.checkpoint(), draft)
-    if left_out := contents.values["trainer"].get(_LEFT_OUT):
+    if left_out := contents.values["trainer"][hyperparameters.LEFT_OUT]:
         warn(
             f"the hyperparameters {', '.join(left_out)} are objects, which a checkpoint does not "
             "hold. Give them to load_from_checkpoint as keywords"
@@ -107,34 +102,3 @@ def _by_index(state: Any) -> Any:
             for group in state["param_groups"]
         ],
     }
-
-
-def _with_plain_hyperparameters(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A resume does not need them, so one that is a module or a class must not stop a save."""
-    plain = {key: value for key, value in checkpoint.items() if key not in _CLASSES}
-    for key in _HYPERPARAMETERS:
-        if key in plain:
-            values = {name: _plain(value) for name, value in plain[key].items()}
-            plain[key] = {name: value for name, value in values.items() if _is_storable(value)}
-            plain.setdefault(_LEFT_OUT, []).extend(sorted(values.keys() - plain[key].keys()))
-    return plain
-
-
-def _plain(value: Any) -> Any:
-    """OmegaConf's containers and Lightning's AttributeDict become dicts and lists."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, Namespace):
-        return Namespace(**_plain(vars(value)))
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple | range):
-        return list(map(_plain, value))
-    return value
-
-
-def _is_storable(value: Any) -> bool:
-    leaves = Leaves()
-    try:
-        TorchEncoder(leaves, leaves.new_file("")).encode(value, ("",))
-    except UnstorableError:
-        return False
-    return True

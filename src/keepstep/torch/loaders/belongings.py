@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from keepstep.torch import rng
-from keepstep.torch.loaders.search import attributes, find_generators, parts_of
+from keepstep.torch.loaders.search import attributes, find_generators, keeps_its_place, parts_of
 from keepstep.torch.refill import refill
 from keepstep.torch.state import content_hash, is_stateful
 from keepstep.torch.tensors import is_dense
@@ -159,7 +159,7 @@ def _holders(loader: Any) -> dict[str, Any]:
 
 
 def _state_of(path: str, holder: Any) -> Values:
-    if not is_stateful(holder):
+    if not keeps_its_place(holder):
         return {}
     state = copy.deepcopy(holder.state_dict())
     members = state if isinstance(state, dict) else {None: state}

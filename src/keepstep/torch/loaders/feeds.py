@@ -17,6 +17,7 @@ from keepstep.torch.loaders.feed import Context, Feed, Saved, describe
 from keepstep.torch.loaders.hooks import observing
 from keepstep.torch.loaders.indexed import IndexedFeed
 from keepstep.torch.loaders.oneshot import OneShotFeed
+from keepstep.torch.loaders.search import keeps_its_place
 from keepstep.torch.loaders.stateful import StatefulFeed
 from keepstep.torch.loaders.streamed import StreamedFeed
 from keepstep.torch.state import is_stateful
@@ -208,7 +209,7 @@ def _is_plain(loader: object) -> bool:
 
 
 def _kind_for(loader: Any, seed: int | None) -> type[Feed]:
-    if is_stateful(loader) and seed is None:
+    if keeps_its_place(loader) and seed is None:
         return StatefulFeed
     if isinstance(loader, Iterator):
         return OneShotFeed

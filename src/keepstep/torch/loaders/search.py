@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from keepstep.torch.rng import is_generator
+from keepstep.torch.state import is_stateful
 
 _DEPTH = 6
 _MEMBERS = 32
@@ -51,6 +52,16 @@ def parts_of(loader: Any) -> dict[str, Any]:
         return {"loader": loader}
     names = ("generator", "sampler", "batch_sampler", "dataset", "collate_fn")
     return {name: part for name in names if (part := getattr(loader, name, None)) is not None}
+
+
+def keeps_its_place(value: Any) -> bool:
+    """Whether its ``state_dict`` can be trusted to lead back to the same items.
+
+    That of a stream of the ``datasets`` library leaves out the shuffle buffer, and once loaded
+    it is applied again to each later pass.
+    """
+    modules = {kind.__module__ for kind in type(value).__mro__}
+    return is_stateful(value) and "datasets.iterable_dataset" not in modules
 
 
 def attributes(value: Any) -> dict[str, Any]:

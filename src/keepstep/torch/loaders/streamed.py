@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from keepstep.torch.loaders.feed import Context, Saved
+from keepstep.torch.loaders.search import keeps_its_place
 from keepstep.torch.loaders.shadow import Shadow, ShadowFeed
 from keepstep.torch.loaders.workers import Opening, Report, StreamWork
-from keepstep.torch.state import is_stateful
 
 
 class StreamedFeed(ShadowFeed):
@@ -37,7 +37,7 @@ class StreamedFeed(ShadowFeed):
         return self._drawn(self._start_pass(loader, openings))
 
     def _skip(self, loader: Any, own: Saved | None) -> Iterator[Any]:
-        if own is None or not is_stateful(loader.dataset):
+        if own is None or not keeps_its_place(loader.dataset):
             self._take_over(own["at_start"] if own else {})
             openings = self._between_passes(loader) if self._warm else {}
             return self._read_again(self._start_pass(loader, openings))
@@ -74,7 +74,7 @@ class StreamedFeed(ShadowFeed):
 
     def _own_place(self, loader: Any) -> Saved:
         datasets = dict(self._datasets)
-        if not loader.num_workers and self._turns:
+        if not loader.num_workers and self._turns and keeps_its_place(loader.dataset):
             datasets[0] = loader.dataset.state_dict()
         return {
             "workers": dict(self._workers),

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from keepstep.torch import private
-from keepstep.torch.loaders.search import find_generators
+from keepstep.torch.loaders.search import find_generators, keeps_its_place
 from keepstep.torch.rng import Generators, States, seed_globals
-from keepstep.torch.state import is_stateful
 
 
 @dataclass
@@ -163,7 +162,7 @@ class StreamWork(_Work, IterableDataset[Parcel]):
     def _report(self, ended: bool, has_batch: bool) -> Report:
         if self._reporter is None:
             return Report(0, has_batch=has_batch, ended=ended)
-        state = self.dataset.state_dict() if is_stateful(self.dataset) else None
+        state = self.dataset.state_dict() if keeps_its_place(self.dataset) else None
         # The queue pickles it later, from another thread, when the dataset has moved on.
         state = deepcopy(state)
         return self._reporter.report(in_full=ended, has_batch=has_batch, ended=ended, dataset=state)
