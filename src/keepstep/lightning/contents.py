@@ -16,6 +16,7 @@ from keepstep.engine.recovery import read_newest
 from keepstep.engine.snapshot import Encoded
 from keepstep.format.leaves import Leaves
 from keepstep.format.manifest import ObjectEntry
+from keepstep.format.trees import by_position
 from keepstep.lightning import hyperparameters
 from keepstep.storage.local import LocalStorage
 from keepstep.torch import optimizers
@@ -52,26 +53,28 @@ def encode(checkpoint: dict[str, Any], module: torch.nn.Module, live: Sequence[A
 
 @dataclass(frozen=True)
 class Contents:
-    values: dict[str, Any]
-
-    @property
-    def optimizers(self) -> list[Any]:
-        return [self.values[optimizer_name(index)] for index in range(len(self.values) - 2)]
+    model: Any
+    trainer: dict[str, Any]
+    optimizers: list[Any]
+    """As they are stored, with their state keyed by parameter name."""
+    numbered: list[Any]
+    """The same, as Lightning has them."""
 
     def checkpoint(self) -> dict[str, Any]:
         """A new dict each time, as hooks edit the one they are given. Weights are not copied."""
-        checkpoint: dict[str, Any] = copy.deepcopy(self.values["trainer"])
+        checkpoint: dict[str, Any] = copy.deepcopy(self.trainer)
         hyperparameters.from_plain(checkpoint)
-        checkpoint["state_dict"] = copy.copy(self.values["model"])
-        checkpoint["optimizer_states"] = list(map(_by_index, self.optimizers))
+        checkpoint["state_dict"] = copy.copy(self.model)
+        checkpoint["optimizer_states"] = _copied(self.numbered)
         return checkpoint
 
 
 def read(stored: Stored) -> Contents:
     check_framework(stored, FRAMEWORK)
     stored.check_files()
-    objects = stored.manifest.objects
-    return Contents(read_value(stored, {name: entry.tree for name, entry in objects.items()}))
+    trees = {name: entry.tree for name, entry in stored.manifest.objects.items()}
+    model, trainer, named = trees.pop("model"), trees.pop("trainer"), list(trees.values())
+    return Contents(*read_value(stored, [model, trainer, named, list(map(by_position, named))]))
 
 
 def export(path: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
@@ -82,23 +85,15 @@ def export(path: str | os.PathLike[str], output: str | os.PathLike[str]) -> None
     contents = read_newest(LocalStorage(path, "path"), read)
     with drafted(output) as draft:
         torch.save(contents.checkpoint(), draft)
-    if left_out := contents.values["trainer"][hyperparameters.LEFT_OUT]:
+    if left_out := contents.trainer[hyperparameters.LEFT_OUT]:
         warn(
             f"the hyperparameters {', '.join(left_out)} are objects, which a checkpoint does not "
             "hold. Give them to load_from_checkpoint as keywords"
         )
 
 
-def _by_index(state: Any) -> Any:
-    if not isinstance(state, dict) or optimizers.FORMS not in state:
-        return state
-    names = (name for group in state["param_groups"] for name in group["params"])
-    index = {name: number for number, name in enumerate(names)}
-    return {
-        **{key: value for key, value in state.items() if key != optimizers.FORMS},
-        "state": {index.get(key, key): copy.copy(value) for key, value in state["state"].items()},
-        "param_groups": [
-            {**group, "params": [index[name] for name in group["params"]]}
-            for group in state["param_groups"]
-        ],
-    }
+def _copied(value: Any) -> Any:
+    """New containers around the same tensors."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if type(value) is list else value

@@ -40,6 +40,11 @@ def environment() -> dict[str, Any]:
     }
 
 
+def environment_changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    differing = (what for what in now if then.get(what, now[what]) != now[what])
+    return [f"{what} was {then[what]} and is now {now[what]}" for what in differing]
+
+
 class Resumer:
     def __init__(
         self, state: State, variables: dict[Any, Any], config: Mapping[str, Any] | None
@@ -120,9 +125,8 @@ class Resumer:
         if saved:
             self._saved_as = Spelling(stored.manifest.objects, state).saved_as
             self._put_back_own_part(stored)
-            for what, now in environment().items():
-                if (then := saved["environment"].get(what, now)) != now:
-                    self.inexact(f"{what} was {then} and is now {now}")
+            for change in environment_changes(saved["environment"], environment()):
+                self.inexact(change)
 
     def position(self, after_break: bool) -> Position | None:
         """With ``after_break``, a loop that was left by ``break`` is taken up again."""

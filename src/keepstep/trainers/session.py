@@ -26,7 +26,7 @@ from keepstep.torch.loaders.feed import Context
 from keepstep.torch.loaders.feeds import Feeds
 from keepstep.torch.loaders.progress import Progress
 from keepstep.torch.memory import copy_in
-from keepstep.torch.resume import environment
+from keepstep.torch.resume import environment, environment_changes
 from keepstep.torch.rng import AllGenerators
 from keepstep.torch.tensors import TorchEncoder, read_value
 from keepstep.trainers.attachment import Attachment, as_own
@@ -246,10 +246,11 @@ class Session(ExitStack):
                 f"{'; '.join(self.changes)}. What the checkpoint holds, learning rates included, "
                 "is restored as it was"
             )
-        before = {**self._part["environment"], "the number of ranks": len(stored.manifest.ranks)}
-        for what, now in {**environment(), "the number of ranks": self.ranks.size}.items():
-            if (then := before.get(what, now)) != now:
-                self.inexact(f"{what} was {then} and is now {now}")
+        for change in environment_changes(self._part["environment"], self._environment()):
+            self.inexact(change)
+
+    def _environment(self) -> dict[str, Any]:
+        return {**environment(), "the number of ranks": self.ranks.size}
 
     def _progress(self, total: int) -> Progress:
         step = self.stored.manifest.summary.step if self.stored else 0
@@ -262,7 +263,7 @@ class Session(ExitStack):
             "trainer": self._adapter.own(),
             "census": self._feeds.export(in_own_loop=False),
             "feeds": {name: each.feeds.export(False) for name, each in self._loaders.items()},
-            "environment": environment(),
+            "environment": self._environment(),
         }
         with self.rng.preserved():  # Hooks that run only for a save must not move training.
             encoded = self._adapter.shared()
