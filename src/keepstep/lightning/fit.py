@@ -54,8 +54,8 @@ class Fit(Patches):
     # For the session
 
     def shared(self) -> Encoded:
-        trainer = self._trainer
-        return contents.encode(self._internals.dump(), trainer.lightning_module, trainer.optimizers)
+        trainer, checkpoint = self._trainer, self._stock.storable(self._internals.dump())
+        return contents.encode(checkpoint, trainer.lightning_module, trainer.optimizers)
 
     def own(self) -> dict[str, Any]:
         automatic = self._trainer.lightning_module.automatic_optimization

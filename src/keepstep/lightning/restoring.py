@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from keepstep.engine.reader import Stored
-from keepstep.errors import MismatchError
+from keepstep.errors import MismatchError, UnstorableError
 from keepstep.format.compare import Config, Difference, Form, compare, mismatch
 from keepstep.format.config import config_changes
 from keepstep.format.wrappers import align
@@ -57,13 +58,13 @@ class Restoring:
     def _hash_modules(self) -> str:
         trainer = self._trainer
         holders = (trainer.lightning_module, trainer.datamodule, *trainer.callbacks)
-        return content_hash([holder.state_dict() for holder in holders if holder is not None])
+        return _hash(holder for holder in holders if holder is not None)
 
     def _hash_optimizers(self) -> str:
         trainer = self._trainer
         holders = [config.scheduler for config in trainer.lr_scheduler_configs]
         holders += filter(optimizers.is_standard, trainer.optimizers)
-        return content_hash([holder.state_dict() for holder in holders])
+        return _hash(holders)
 
     def _load_model(self, load: Any, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """By now ``on_load_checkpoint`` has had its chance to make the two fit."""
@@ -115,6 +116,14 @@ class Restoring:
             return
         for index, order in orders.items():
             optimizers.load(live[index], _by_name(states[index], named[index]), order, parameters)
+
+
+def _hash(holders: Iterable[Any]) -> str:
+    """A state that only a checkpoint hook makes storable equals no other."""
+    try:
+        return content_hash([holder.state_dict() for holder in holders])
+    except UnstorableError:
+        return uuid.uuid4().hex
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, Form | None]:

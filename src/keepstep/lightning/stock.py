@@ -21,6 +21,15 @@ class StockCallbacks:
     def export(self) -> list[int | None]:
         return [finder.optimal_batch_size for finder in self._of_kind("BatchSizeFinder")]
 
+    def storable(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """In older releases of torch, SWALR's state has a function that its constructor sets."""
+        for averaging in self._of_kind("StochasticWeightAveraging"):
+            state = checkpoint.get("callbacks", {}).get(averaging.state_key, {})
+            (state.get("scheduler_state") or {}).pop("anneal_func", None)
+            for scheduler in checkpoint.get("lr_schedulers", ()):
+                scheduler.pop("anneal_func", None)
+        return checkpoint
+
     def resume(self, patches: Patches, saved: list[int | None]) -> None:
         """The finders have had their turn."""
         for finder in self._of_kind("BatchSizeFinder") + self._of_kind("LearningRateFinder"):
