@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -19,7 +20,7 @@ def mark(state: State, variables: Mapping[Any, Any]) -> dict[str, Any]:
         "vars": {name: value for name, value in variables.items() if type(value) in _SCALARS},
         "var_names": set(variables),
         "schedulers": {
-            name: copy.deepcopy(value.state_dict())
+            name: _schedule(value)
             for name, value in state.items()
             if isinstance(value, LRScheduler)
         },
@@ -47,3 +48,9 @@ def rewind(
         for _ in range(count - marked.get("groups", {}).get(name, count)):
             for parameter in state[name].param_groups.pop()["params"]:
                 state[name].state.pop(parameter, None)
+
+
+def _schedule(scheduler: LRScheduler) -> dict[str, Any]:
+    """In older releases of torch, SWALR's state has a function that its constructor sets."""
+    state = scheduler.state_dict().items()
+    return copy.deepcopy({key: part for key, part in state if not isinstance(part, FunctionType)})
