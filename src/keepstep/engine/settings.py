@@ -43,7 +43,10 @@ class Settings:
         resume: Any,
         deadline: Any,
         max_failed_saves: Any,
+        mirror: Any = None,
     ) -> Settings:
+        if mirror is not None:
+            raise wrong("mirror", "None, as this release has no second storage tier", mirror)
         check_policy(every)
         return cls(
             every,

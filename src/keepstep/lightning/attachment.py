@@ -44,7 +44,7 @@ def attach(
         raise wrong("trainer", "a Lightning Trainer", trainer, of_type=True)
     attachment = Attachment.checked(
         directory,
-        mirror,
+        mirror=mirror,
         every=every,
         keep=keep,
         resume=resume,

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, overload
 
 import torch
 
-from keepstep._arguments import whole, wrong
+from keepstep._arguments import whole
 from keepstep._log import notice, warn
 from keepstep.cluster.deadline import Deadline
 from keepstep.engine.catalog import OWN_STEM
@@ -92,8 +92,6 @@ class Run:
         self._given, self._state = state, check_restorable(state, "state")
         self._init_from = None if init_from is None else Origin(init_from, "init_from", trusted)
         self._names = check_entry_names(names, self._state, "state")
-        if mirror is not None:
-            raise wrong("mirror", "None, as this release has no second storage tier", mirror)
         self._settings = Settings.checked(
             self._clock,
             every=every,
@@ -102,6 +100,7 @@ class Run:
             resume=resume,
             deadline=deadline,
             max_failed_saves=max_failed_saves,
+            mirror=mirror,
         )
         self._scores = Scores(self._settings.retention.metrics)
         self._vars: dict[Any, Any] = {}
@@ -287,11 +286,9 @@ class Run:
     def _explain(self, error: BaseException) -> None:
         """Code after a loop may read what only a step sets, such as the last loss."""
         is_unset = isinstance(error, NameError | ZeroDivisionError)
-        is_empty = type(error) in _OF_EMPTY_VALUES
-        if (is_unset and self._loop.replaying) or (
-            (is_unset or is_empty) and self._loop.lacks_a_step
-        ):
-            withdrawn = self._loop.lacks_a_step and self._launch.withdraw_resumed()
+        needed_a_step = self._loop.lacks_a_step and (is_unset or type(error) in _OF_EMPTY_VALUES)
+        if needed_a_step or (is_unset and self._loop.replaying):
+            withdrawn = needed_a_step and self._launch.withdraw_resumed()
             warn(
                 "this error came after a loop that had no step left on resuming. If the code there "
                 "needs a variable that the steps set, keep that in run.vars"

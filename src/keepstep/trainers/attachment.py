@@ -6,11 +6,11 @@ import os
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from keepstep._arguments import wrong
 from keepstep.engine import catalog
 from keepstep.engine.clock import Clock
 from keepstep.engine.recovery import committed_folders
 from keepstep.engine.settings import Settings
+from keepstep.format.layout import SUFFIX
 from keepstep.storage.local import LocalStorage
 
 
@@ -23,11 +23,8 @@ class Attachment:
     settings: Settings
 
     @classmethod
-    def checked(cls, directory: Any, mirror: Any, **settings: Any) -> Attachment:
-        storage = LocalStorage(directory)
-        if mirror is not None:
-            raise wrong("mirror", "None, as this release has no second storage tier", mirror)
-        return cls(storage, Settings.checked(cls.clock, config=None, **settings))
+    def checked(cls, directory: Any, **settings: Any) -> Attachment:
+        return cls(LocalStorage(directory), Settings.checked(cls.clock, config=None, **settings))
 
 
 def as_own(path: object) -> LocalStorage | None:
@@ -35,5 +32,5 @@ def as_own(path: object) -> LocalStorage | None:
     if not isinstance(path, str | os.PathLike) or not os.path.isdir(path):
         return None
     storage = LocalStorage(path)
-    looks_so = committed_folders(storage) or catalog.OWN_STEM + ".safetensors" in storage.list("")
+    looks_so = committed_folders(storage) or catalog.OWN_STEM + SUFFIX in storage.list("")
     return storage if looks_so else None

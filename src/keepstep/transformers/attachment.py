@@ -38,7 +38,7 @@ def attach(
         raise wrong("trainer", "a Transformers Trainer", trainer, of_type=True)
     attachment = Attachment.checked(
         directory,
-        mirror,
+        mirror=mirror,
         every=every,
         keep=keep,
         resume=resume,
