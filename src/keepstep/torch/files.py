@@ -24,6 +24,8 @@ from keepstep.torch.loading import init_from
 from keepstep.torch.loading.init_from import InitSource, check_entry_names, renamed
 from keepstep.torch.loading.match import Names, match, match_lone
 from keepstep.torch.loading.restore import restore
+from keepstep.torch.stacks.expand import expand, is_launcher
+from keepstep.torch.stacks.wrappers import bare
 from keepstep.torch.state.kinds import KINDS
 from keepstep.torch.state.objects import State, check_names, check_restorable, encode, kind_of
 from keepstep.torch.state.tensors import TorchDecoder, read_value
@@ -38,7 +40,7 @@ def save(path: PathLike, state: Mapping[str, Any]) -> None:
     checkpoint that is already at ``path`` stays intact until the new one is complete.
     """
     storage = open_storage(path, "path")
-    write_single(storage, encode(check_names(state, "state")), copy_in)
+    write_single(storage, encode(expand(check_names(state, "state"))), copy_in)
 
 
 @overload
@@ -85,6 +87,7 @@ def load(
     origin = InitSource(path, "path", trusted, best)
     if not isinstance(strict, bool):
         raise argument_error("strict", "True or False", strict, of_type=True)
+    into = {"accelerator": into} if is_launcher(into) else into
     if into is not None and kind_of(into) == "value":
         state = check_restorable(into, "into")
         told = check_entry_names(names, state, "into")
@@ -95,7 +98,7 @@ def load(
         )
     if into is None:
         return origin.read(_nested)
-    return origin.read(lambda source: _load_lone(source, into, strict))
+    return origin.read(lambda source: _load_lone(source, bare(into), strict))
 
 
 def _nested(source: Source) -> dict[str, Any]:

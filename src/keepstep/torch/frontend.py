@@ -44,10 +44,11 @@ from keepstep.torch.loading.prefixes import PrefixMap
 from keepstep.torch.loading.rank_state import check_generators, read_rank_state
 from keepstep.torch.loading.restore import restore
 from keepstep.torch.rng import TorchRngSet
+from keepstep.torch.stacks.expand import as_the_script_knows, left_out
 from keepstep.torch.state import small_state
 from keepstep.torch.state.activity import TorchActivity, TorchStepStart
 from keepstep.torch.state.attributes import StateAttributes
-from keepstep.torch.state.checks import OptimizerWatch, StateDrift
+from keepstep.torch.state.checks import AccumulationWatch, OptimizerWatch, StateDrift
 from keepstep.torch.state.environment import environment, environment_changes
 from keepstep.torch.state.frozen import check_held, static_leaves
 from keepstep.torch.state.gradients import restore_gradients
@@ -93,7 +94,7 @@ class TorchState(TorchFrontend, LoopState):
 
     def __init__(
         self,
-        state: State,
+        state: dict[str, Any],
         variables: dict[Any, Any],
         config: Mapping[str, Any] | None,
         ranks: RankContext,
@@ -103,6 +104,7 @@ class TorchState(TorchFrontend, LoopState):
         self.coordinator = ranks.coordinator
         self._state, self._ranks, self._options = state, ranks, options
         ranks.run_on_all(self._check_state)
+        self._accumulation = AccumulationWatch(state)
         self.train_flags = TrainFlags(state)
         self._attributes = StateAttributes(state)
         self._restored_names: Collection[str] = ()
@@ -141,6 +143,7 @@ class TorchState(TorchFrontend, LoopState):
         if self._scratch:
             self._scratch.clear()
         of_rank = self._ranks.export()  # First, as it is a collective.
+        self._accumulation.check()
         return super().export() | {
             "switches": self.train_flags.export(),
             "attributes": self._attributes.export(),
@@ -168,7 +171,11 @@ class TorchState(TorchFrontend, LoopState):
         dropped = [name for name in saved if name not in state]
         known = [Difference(name, "in the checkpoint, but not in state") for name in dropped]
         overlaps = len(dropped) < len(saved) and saved.keys() != state.keys()
-        self._restore(stored, None, known, [_OTHER_OBJECTS_HINT] if overlaps else [])
+        absent = [name for name in self._left_out if name not in saved]
+        only = [name for name in state if name not in absent] if absent else None
+        self._restore(stored, only, known, [_OTHER_OBJECTS_HINT] if overlaps else [])
+        if absent:
+            self._note_absent(stored, absent)
 
     def _restore_init_from(self, source: Source) -> None:
         """Restore the objects that ``init_from`` has, from another run or another program."""
@@ -189,10 +196,11 @@ class TorchState(TorchFrontend, LoopState):
             unrestored = init_from.describe_unrestored(foreign, self._state, found, generators)
             self._note_inexact(unrestored)
         elif found.absent:
-            lines = ["", *init_from.effects(self._state, found.absent)]
-            self._note_inexact(
-                f"{source.where} does not hold {listed(found.absent)}" + "\n  ".join(lines)
-            )
+            self._note_absent(source, found.absent)
+
+    def _note_absent(self, source: Source, names: Collection[str]) -> None:
+        lines = ["", *init_from.effects(self._state, names)]
+        self._note_inexact(f"{source.where} does not hold {listed(names)}" + "\n  ".join(lines))
 
     @collector_paused()
     def _restore(
@@ -312,7 +320,8 @@ class TorchState(TorchFrontend, LoopState):
         self._loaders.begin_training()
 
     def saved_objects(self) -> Iterable[Any]:
-        return [*self._objects().values(), *self._loaders.saved_objects()]
+        wrappers = as_the_script_knows(self._state)
+        return [*self._objects().values(), *wrappers, *self._loaders.saved_objects()]
 
     def _objects(self) -> dict[str, Any]:
         return {n: x.value if isinstance(x, PlainObject) else x for n, x in self._state.items()}
@@ -329,6 +338,8 @@ class TorchState(TorchFrontend, LoopState):
             self._hyperparameters.apply()
 
     def _check_state(self) -> None:
+        self._left_out = left_out(self._state)
+        self._state.update(self._left_out)
         encoded = peek(self._state)  # This raises for what cannot be stored.
         self._drift = StateDrift(self._options.given, encoded)
         check_held(self._options.frozen, encoded.leaves)

@@ -19,7 +19,7 @@ from keepstep.format.trees import children, form_of, is_tensor, mapping_of, plai
 from keepstep.interop import roles
 from keepstep.interop.foreign.checkpoint import ForeignCheckpoint, ForeignProgress
 from keepstep.interop.foreign.detect import MINDSPORE
-from keepstep.interop.foreign.discover import TRAINER_STATE
+from keepstep.interop.foreign.discover import TRAINER_STATE, is_of_accelerate
 from keepstep.interop.foreign.filenames import Name
 from keepstep.interop.roles import OTHER, as_entry, discover
 
@@ -55,6 +55,8 @@ def describe(foreign: ForeignCheckpoint, name: Name, config_file: dict[str, Any]
             raise CorruptCheckpointError(
                 f"the trainer_state.json of {foreign.where} has no global_step"
             )
+    elif is_of_accelerate(foreign.where):
+        foreign.layout = "Accelerate"
     weights = [label for label, entry in objects.items() if entry.type == roles.WEIGHTS]
     if len(weights) == 1 and any("adapter_model." in file for file in foreign.files):
         objects[weights[0]] = as_entry(objects[weights[0]].tree, roles.ADAPTER)

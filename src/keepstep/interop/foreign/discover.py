@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from keepstep.errors import CorruptCheckpointError, NoCheckpointError
+from keepstep.errors import CorruptCheckpointError, NoCheckpointError, UnsupportedCheckpointError
 from keepstep.format.checksums import is_sealed
 from keepstep.format.layout import SUFFIX
 from keepstep.format.manifest import MANIFEST
@@ -54,6 +54,12 @@ _PRETRAINED = {
     "config": ["config.json"],
 }
 """The file names that Transformers uses. From each list, the first that exists is taken."""
+_OF_ACCELERATE = re.compile(
+    r"(?:pytorch_)?(model(?:_\d+)?)\.(?:safetensors|bin)|((?:optimizer|scheduler)(?:_\d+)?)\.bin"
+    r"|(scaler)\.pt|(custom_checkpoint_\d+)\.pkl"
+)
+_RANDOM_STATES = re.compile(r"random_states_\d+\.pkl")
+_ENGINE_SHARDS = re.compile(r"pytorch_model(_fsdp)?(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -193,8 +199,9 @@ def _whole_folder(folder: str) -> FileSet:
     base = os.path.basename(folder)
     name = parse_name(base) if _NUMBERED_FOLDER.fullmatch(base) else Name("model")
     if files := _pretrained(folder):
-        # The Trainer numbers its folders by step.
-        step = name.step if name.number is None else name.number
+        # The Trainer numbers its folders by step. Accelerate's own names count the saves.
+        counts_saves = base.startswith("checkpoint_") and is_of_accelerate(folder)
+        step = name.step if name.number is None or counts_saves else name.number
         return FileSet(folder, files, Name("model", name.order, name.epoch, step))
     for path in _checkpoint_files(folder):
         shard = SHARD.fullmatch(os.path.basename(path))
@@ -204,7 +211,34 @@ def _whole_folder(folder: str) -> FileSet:
     return FileSet(folder, _without_best(files), name)
 
 
+def is_of_accelerate(folder: str) -> bool:
+    """Return whether ``Accelerator.save_state`` has written a folder."""
+    return os.path.isdir(folder) and any(map(_RANDOM_STATES.fullmatch, os.listdir(folder)))
+
+
+def _saved_state(folder: str) -> dict[str, str]:
+    """Return the files of ``save_state``. Its hooks may put each model in a folder of its own."""
+    files, names = {}, _names_in(folder)
+    for name in names:
+        path = os.path.join(folder, name)
+        if found := _OF_ACCELERATE.fullmatch(name):
+            files[next(filter(None, found.groups()))] = path
+        elif os.path.isdir(path) and _ENGINE_SHARDS.fullmatch(name):
+            raise UnsupportedCheckpointError(
+                f"{path} holds the shards of DeepSpeed or FSDP, which keepstep does not read. "
+                "Call accelerator.load_state above the with block for the first launch"
+            )
+        elif os.path.isdir(path) and "model" in (inner := _pretrained(path)):
+            files[name] = inner["model"]
+    # Each rank has random states of its own, and one rank's must not be given to all.
+    if len(states := list(filter(_RANDOM_STATES.fullmatch, names))) == 1:
+        files["random_states"] = os.path.join(folder, states[0])
+    return files
+
+
 def _pretrained(folder: str) -> dict[str, str]:
+    if is_of_accelerate(folder):
+        return _saved_state(folder)
     present = set(os.listdir(folder))
     files = {
         series: os.path.join(folder, found[0])

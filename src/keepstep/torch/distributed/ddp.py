@@ -24,6 +24,7 @@ from keepstep.format.leaves import Placement
 from keepstep.snapshot.snapshot import EncodedState
 from keepstep.torch.copy.host import bytes_of, plain_mode
 from keepstep.torch.distributed import private
+from keepstep.torch.stacks.expand import as_the_script_knows
 from keepstep.torch.state import optimizers
 from keepstep.torch.state.objects import State, addresses_of
 from keepstep.torch.state.tensors import is_dense
@@ -80,7 +81,8 @@ class DdpWrappers:
 
     def _look(self) -> None:
         names = optimizers.first_names(optimizers.parameters_by_name(self._state))
-        roots = (each for each in self._state.values() if isinstance(each, nn.Module))
+        given = (*self._state.values(), *as_the_script_knows(self._state))
+        roots = (each for each in given if isinstance(each, nn.Module))
         found: dict[str, Any] = {}
         # Nothing leads from a module to its wrapper. isinstance would wake lazy proxies.
         # Wrappers in the state take precedence, and gc.freeze() cannot hide them.

@@ -144,7 +144,8 @@ class Hyperparameters:
         restored = Schedule(given.read(optimizer)["values"], small_state.schedules_in(schedulers))
         # Objects that the script has loaded or trained above the block do not show their start.
         if not isinstance(recorded, Unrecorded) and all(
-            label in recorded and recorded[label]["age"] == self.given[label]["age"]
+            recorded.get(label, {}).keys() == self.given[label].keys()
+            and recorded[label]["age"] == self.given[label]["age"]
             for label in (name, *schedulers)
         ):
             old = _schedule(recorded, name, schedulers)

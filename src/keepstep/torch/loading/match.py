@@ -20,6 +20,7 @@ from keepstep.interop.mismatch import listed
 from keepstep.interop.prefixes import unwrapped
 from keepstep.interop.roles import as_entry, core_name, look_up, networks_in, role_of
 from keepstep.torch.loading.restore import make_plans
+from keepstep.torch.stacks.progress import Progress
 from keepstep.torch.state.objects import State, kind_of, state_dict_has_effects
 
 Names = Mapping[str, str | None]
@@ -257,8 +258,11 @@ class MatchScorer:
 
     @property
     def is_empty(self) -> bool:
-        """Whether there is nothing to restore, as in a scaler that is switched off."""
-        return self._keys == set()
+        """Whether there is nothing to restore, as in a scaler that is switched off.
+
+        No other program stores pending gradients, so an accumulation starts afresh too.
+        """
+        return self._keys == set() or isinstance(self._live, Progress)
 
     @property
     def has_a_structure(self) -> bool:

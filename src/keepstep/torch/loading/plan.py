@@ -47,6 +47,9 @@ from keepstep.torch.state.objects import (
 )
 from keepstep.torch.state.tensors import identity, is_dense, read_value, short_name
 
+_WRAPPERS = ("Accelerated", "Fabric")
+"""How the types begin of the entries that hold a wrapper's plain state dict."""
+
 
 @dataclass
 class Plan:
@@ -82,6 +85,8 @@ def plan_load(
 ) -> Plan:
     """Compare ``live`` with its entry, and return how to load it. The object stays unchanged."""
     kind, parameters = kind_of(live), context.parameters
+    if entry.kind == "object" and entry.type.startswith(_WRAPPERS) and entry.type != type_of(live):
+        entry = entry._replace(kind="value")
     typed = kind in ("optimizer", "generator") or isinstance(live, LRScheduler)
     if entry.kind != "value" and (entry.kind != kind or (typed and entry.type != type_of(live))):
         return _unfit(name, f"a {entry.type} in the checkpoint, a {type_of(live)} here")

@@ -14,9 +14,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from keepstep._log import WarnOnce, warn_for_all
+from keepstep.errors import ArgumentError
 from keepstep.format.decode import members
 from keepstep.snapshot.snapshot import EncodedState
 from keepstep.torch.dtensor import local
+from keepstep.torch.stacks.expand import has_accelerator
+from keepstep.torch.stacks.private import is_accumulating
 from keepstep.torch.state.gradients import Gradients, held_by, optimizers_in
 from keepstep.torch.state.objects import State, addresses_in
 from keepstep.torch.state.optimizers import parameters_of
@@ -99,6 +102,21 @@ def _mentions_groups(value: Any, depth: int) -> bool:
         value = list(value.values())
     nested = isinstance(value, list | tuple) and depth > 0
     return nested and any(_mentions_groups(member, depth - 1) for member in value)
+
+
+class AccumulationWatch:
+    """Refuses a save in the middle of an accumulation whose Accelerator the run does not know."""
+
+    def __init__(self, state: State) -> None:
+        # What an earlier Accelerator has left behind in this process is none of the run's concern.
+        self._is_settled = has_accelerator(state) or bool(is_accumulating())
+
+    def check(self) -> None:
+        if not self._is_settled and is_accumulating():
+            raise ArgumentError(
+                "an Accelerator is accumulating gradients, but is not in state, so a resume would "
+                "update at other steps. Make it above the with block, and put it in state"
+            )
 
 
 class StateDrift:

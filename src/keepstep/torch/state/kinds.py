@@ -18,6 +18,8 @@ from keepstep.objects.kinds import MAX_BYTES, SAMPLES, Kinds, is_stateful
 from keepstep.torch import private, rng
 from keepstep.torch.copy.host import bytes_of, evenly_sampled, is_freed, is_packed, plain_mode
 from keepstep.torch.dtensor import is_sharded
+from keepstep.torch.stacks.expand import is_launcher
+from keepstep.torch.stacks.progress import Progress
 from keepstep.torch.state.in_place import can_overwrite
 from keepstep.torch.state.optimizers import parameters_of
 from keepstep.torch.state.tensors import is_dense
@@ -61,11 +63,16 @@ class TorchKinds(Kinds):
         is_loader = isinstance(value, DataLoader) and not is_stateful(value)
         return is_loader or private.is_loader_iterator(value) or super().is_code(value)
 
+    def is_separate(self, value: Any) -> bool:
+        return super().is_separate(value) or is_launcher(value)
+
     def is_part_of_training(self, value: Any) -> bool:
         return isinstance(value, Dataset | Sampler) or super().is_part_of_training(value)
 
     def watched_attributes(self, value: Any) -> dict[str, Any]:
         if isinstance(value, torch.jit.ScriptModule):  # Its attributes are not Python's.
+            return {}
+        if isinstance(value, Progress):
             return {}
         is_module, is_optimizer = isinstance(value, Module), isinstance(value, Optimizer)
         found = vars(value) if is_module else super().watched_attributes(value)

@@ -24,6 +24,7 @@ from keepstep.snapshot.snapshot import EncodedState
 from keepstep.torch import dtensor, rng
 from keepstep.torch.copy.devices import Devices
 from keepstep.torch.copy.host import bytes_of, read_range
+from keepstep.torch.stacks.expand import expand, is_launcher
 from keepstep.torch.state import encode_cache, optimizers
 from keepstep.torch.state.kinds import KINDS
 from keepstep.torch.state.tensors import TorchEncoder, is_dense
@@ -44,7 +45,7 @@ def kind_of(value: object) -> str:
         return "generator"
     if optimizers.is_standard(value):
         return "optimizer"
-    return "object" if is_stateful(value) else "value"
+    return "object" if is_stateful(value) or is_launcher(value) else "value"
 
 
 def type_of(value: object) -> str:
@@ -80,7 +81,7 @@ def check_restorable(state: object, argument: str) -> dict[str, Any]:
                 f"{argument}[{name!r}] is a ZeroRedundancyOptimizer, whose state_dict needs all "
                 "state gathered on one rank. Shard the optimizer state with fully_shard instead"
             )
-    return _with_plain_objects(checked, argument)
+    return expand(_with_plain_objects(checked, argument), argument)
 
 
 def _why_not_restorable(value: Any) -> str | None:

@@ -1,0 +1,113 @@
+"""Loops of Accelerate and Fabric inside a Run, and the folders of ``save_state``."""
+
+import pytest
+import torch
+from accelerate import Accelerator
+
+from keepstep import Every
+from keepstep.torch import Run, load, save
+from tests.support import launchers
+from tests.support.exactness import bits
+from tests.support.jobs import Net, results, told
+from tests.support.launchers import accelerated, fabricated
+from tests.support.stacks import assert_exact, launcher, steps
+from tests.support.sweeps import long
+
+pytestmark = pytest.mark.xdist_group("launchers")
+launch = launcher(launchers.SERVER)
+EVERY = range(1, 8)
+NAMES = {"accelerator", "model", "optimizer", "scheduler", "custom_checkpoint_0"}
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "precision", "kills"),
+    [
+        (2, "accelerator", "bf16", [2, 4]),
+        (1, "left out", "scaled", [4, 7]),
+        (1, "held", "no", [5]),
+        long(1, "inner", "no", EVERY),
+        long(1, "all", "scaled", EVERY),
+        long(2, "left out", "bf16", EVERY),
+        long(3, "all", "no", EVERY),
+    ],
+)
+def test_an_accelerate_loop_resumes_within_an_accumulation(tmp_path, size, given, precision, kills):
+    options = dict(given=given, precision=precision)
+    expected = assert_exact(launch, accelerated, size, tmp_path, steps(size, *kills), **options)
+    flags = expected[0][1]["flags"]
+    assert [step for step, (synced, _) in enumerate(flags) if synced] == [2, 5]
+    assert any(skipped for _, skipped in flags) == (precision == "scaled")
+    if given == "accelerator":
+        stored = load(tmp_path)
+        assert stored.keys() == NAMES
+        assert bits(dict(stored["model"])) == expected[0][0][0]
+
+
+@pytest.mark.parametrize(
+    ("size", "precision", "with_fabric", "kills"),
+    [
+        (2, "bf16-mixed", True, [4]),
+        (1, "scaled", False, [4]),
+        long(2, "scaled", True, EVERY),
+        long(3, "32-true", False, EVERY),
+    ],
+)
+def test_a_fabric_loop_resumes_within_an_accumulation(
+    tmp_path, size, precision, with_fabric, kills
+):
+    options = dict(precision=precision, with_fabric=with_fabric)
+    assert_exact(launch, fabricated, size, tmp_path, steps(size, *kills), **options)
+    stored = load(tmp_path)
+    assert stored["model"].keys() == Net(normed=True).state_dict().keys()
+    assert ("scaler" in stored) == (precision == "scaled")
+
+
+@pytest.mark.parametrize("given", ["accelerator", "left out"])
+def test_init_from_opens_the_folder_of_save_state(tmp_path, given):
+    options = dict(given=given, precision="scaled")
+    folder = tmp_path / "old" / "checkpoints" / "checkpoint_3"
+    (before,) = results(launch(accelerated, 1, None, dict(options, save_state=folder)))
+    after = launch(accelerated, 1, tmp_path / "run", options, init_from=tmp_path / "old")
+    assert told(after, "entered") == [before[0]]
+    assert told(after, "point")[0] == ("step", 0)  # The folder's number counts saves.
+    (warning,) = told(after, "warning")
+    assert warning.count("\n") == 1 and "the data position" in warning
+    assert {"model", "optimizer", "scheduler", "scaler"} <= load(folder).keys()
+
+
+def save_and_load(rank):
+    accelerator, net, model, optimizer, _, ema, loader = launchers.prepared(rank)
+
+    def train():
+        for _, x in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x).sum())
+                optimizer.step()
+                ema.step(model.parameters())
+        return bits([net, optimizer, ema, accelerator.step, accelerator.sync_gradients])
+
+    before = train()
+    save(rank.directory, dict(accelerator=accelerator))
+    assert train() != before
+    load(rank.directory, accelerator)
+    return before, bits([net, optimizer, ema, accelerator.step, accelerator.sync_gradients])
+
+
+def test_save_and_load_take_an_accelerator(tmp_path):
+    ((before, after),) = results(launch(save_and_load, 1, tmp_path))
+    assert before == after
+    assert load(tmp_path).keys() == NAMES
+
+
+def made_too_late(rank):
+    model = torch.nn.Linear(2, 2)
+    with Run(rank.directory, dict(model=model), every=Every(steps=1)) as run:
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+        for _ in run.steps(3):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(torch.ones(2)).sum())
+
+
+def test_an_accelerator_that_is_made_inside_the_block_stops_the_first_save(tmp_path):
+    (error,) = told(launch(made_too_late, 1, tmp_path), "error")
+    assert "an Accelerator is accumulating gradients, but is not in state" in error
