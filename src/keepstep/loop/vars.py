@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from keepstep.objects.kinds import SCALARS
+
 Overwrite = Callable[[Any, Any], bool]
 """Copies its second argument, a framework's tensor, into its first. Returns False if it cannot."""
-_SCALARS = (int, float, bool, str, type(None))
 
 
 def scalars_in(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {name: value for name, value in mapping.items() if type(value) in _SCALARS}
+    return {name: value for name, value in mapping.items() if type(value) in SCALARS}
 
 
 def refill(live: Any, saved: Any, overwrite: Overwrite = lambda live, saved: False) -> Any:

@@ -7,11 +7,13 @@ the script now gives otherwise takes effect.
 
 from __future__ import annotations
 
+import copy
 import site
 import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import islice
@@ -32,6 +34,12 @@ _STRUCTURE = 256
 """In a container with more members, only their replacement is noticed, and no change in one."""
 _DEPTH = 8
 """Of objects inside objects. Submodules do not count."""
+_MARKED_BYTES = 1 << 16
+"""A larger array is not copied at each epoch's start."""
+CURE = (
+    "Unless it is only a cache or a handle, put it in the object's state_dict, or give it a name "
+    "of its own in state"
+)
 _ABSENT = {TYPE: "absent"}
 _STANDARD_LIBRARY = sys.stdlib_module_names - {"__main__"}
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
@@ -62,6 +70,8 @@ class _Holder:
     changed: set[str] = field(default_factory=set)
     quiet: dict[str, Any] | None = None
     """A copy of its ``__dict__``, if none of its attributes can change without being replaced."""
+    parts: list[tuple[str, Any]] = field(default_factory=list)
+    """The watched objects in its attributes, by path."""
 
 
 class Attributes:
@@ -90,19 +100,17 @@ class Attributes:
         queue, seen = deque([("", self._root, 0)]), {id(self._root)}
         while queue:
             path, owner, depth = queue.popleft()
-            holder = self._holders[path] = _Holder(owner)
-            holder.changed = earlier[path].changed if path in earlier else set()
-            holder.ignored.update(self._ignored if owner is self._root else ())
-            found = self._kinds.watched_attributes(owner)
+            holder = earlier.get(path)
+            if holder is None or holder.owner is not owner or not self._is_quiet(holder):
+                holder = self._new_holder(path, owner, holder.changed if holder else set())
+            self._holders[path] = holder
             inside = [(f"{path}.{n}", x, depth) for n, x in self._kinds.children(owner).items()]
-            for name, value in found.items():
-                parts = self._note(holder, name, value, f"{path}.{name}")
-                inside += ((at, part, depth + 1) for at, part in parts if depth < _DEPTH)
+            if holder.parts and depth < _DEPTH:
+                inside += ((at, part, depth + 1) for at, part in holder.parts)
             for each in inside:
                 if id(each[1]) not in seen:
                     seen.add(id(each[1]))
                     queue.append(each)
-            self._rest(holder, found)
 
     @collector_paused()
     def export(self) -> Saved:
@@ -135,18 +143,77 @@ class Attributes:
                 before = holder.signatures.get(name)
                 if isinstance(before, _Atom) and self._kinds.is_atom(found.get(name)):
                     self._kinds.set_attribute(holder.owner, name, before.value)
-            for name, data in values.items():
-                holder.changed.add(name)
-                holder.quiet = None
-                if type(data) is dict and data.get(TYPE) == _ABSENT[TYPE]:
-                    self._kinds.delete_attribute(holder.owner, name)
+            self._put(holder, path, found, values)
+
+    def small_values(self, changed: bool) -> Saved:
+        """Return a copy of the small attributes that have ``changed``, or else of the others.
+
+        Of the others it has only containers and arrays, as ``first_value`` knows the rest.
+        """
+        saved: Saved = {}
+        for path, holder in self._holders.items():
+            found = {} if self._is_quiet(holder) else self._look(holder)
+            for name, value in found.items():
+                if name in holder.ignored or (name in holder.changed) != changed:
                     continue
-                try:
-                    value = revive(self._origins, found.get(name), data, f"{path}.{name}")
-                except (KeepstepError, *MALFORMED) as error:
-                    self.lost[f"{self._name}{path}.{name}"] = f"cannot be restored: {error}"
-                else:
-                    self._kinds.set_attribute(holder.owner, name, value)
+                if changed or self._can_change(value):
+                    with suppress(UnstorableError):
+                        data = capture(self._origins, value, f"{path}.{name}", _STRUCTURE)
+                        data = self._small_copy(data)
+                        saved.setdefault(path, {})[name] = data
+        return saved
+
+    def changes(self) -> set[tuple[str, str]]:
+        """Return the path and the name of each attribute that is known to have changed."""
+        found = ((path, each) for path, each in self._holders.items() if each.changed)
+        return {(path, name) for path, each in found for name in each.changed - each.ignored}
+
+    def first_value(self, path: str, name: str) -> dict[str, Any]:
+        """Return an attribute by its name, if it was plain or absent when training began."""
+        signature = self._holders[path].signatures.get(name, _Atom(_ABSENT))
+        return {name: signature.value} if isinstance(signature, _Atom) else {}
+
+    def put_back(self, saved: Saved) -> None:
+        """Set the attributes in ``saved`` to copies of those values, and leave all others."""
+        for path, values in saved.items():
+            if (holder := self._holders.get(path)) is not None:
+                found = self._kinds.watched_attributes(holder.owner)
+                self._put(holder, path, found, self._small_copy(values))
+
+    def _put(self, holder: _Holder, path: str, found: dict[str, Any], new: dict[str, Any]) -> None:
+        for name, data in new.items():
+            holder.changed.add(name)
+            holder.quiet = None
+            if type(data) is dict and data.get(TYPE) == _ABSENT[TYPE]:
+                self._kinds.delete_attribute(holder.owner, name)
+                continue
+            try:
+                value = revive(self._origins, found.get(name), data, f"{path}.{name}")
+            except (KeepstepError, *MALFORMED) as error:
+                self.lost[f"{self._name}{path}.{name}"] = f"cannot be restored: {error}"
+            else:
+                self._kinds.set_attribute(holder.owner, name, value)
+
+    def _small_copy(self, data: Any) -> Any:
+        """Copy captured data, whose arrays point at the live ones."""
+        if type(data) is dict:
+            return {key: self._small_copy(value) for key, value in data.items()}
+        if type(data) is list:
+            return list(map(self._small_copy, data))
+        if not self._kinds.is_array(data):
+            return copy.copy(data)
+        if data.nbytes > _MARKED_BYTES or self._kinds.form(data) is None:
+            raise TooLargeError("the array is too large to copy")
+        return self._kinds.unstack(self._kinds.stack([data]))[0]
+
+    def _new_holder(self, path: str, owner: Any, changed: set[str]) -> _Holder:
+        holder = _Holder(owner, changed=changed)
+        holder.ignored.update(self._ignored if owner is self._root else ())
+        found = self._kinds.watched_attributes(owner)
+        for name, value in found.items():
+            holder.parts += self._note(holder, name, value, f"{path}.{name}")
+        self._rest(holder, found)
+        return holder
 
     def _note(self, holder: _Holder, name: str, value: Any, path: str) -> list[tuple[str, Any]]:
         """Take an attribute's signature, and return the objects in it that are to be watched."""
@@ -283,12 +350,26 @@ def _members(
             yield from _members(member, f"{path}[{key!r}]", depth - 1, most)
 
 
-def describe_lost(lost: Mapping[str, str]) -> str:
+class LostAttributes:
+    """Warns of the attributes that training changes and that are not saved, once for each."""
+
+    def __init__(self, warn: Callable[[str], None], cure: str = CURE) -> None:
+        self._warn, self._cure = warn, cure
+        self._named: set[str] = set()
+
+    def report(self, found: Iterable[Mapping[str, str]]) -> None:
+        """``found`` has the ``lost`` of each watcher."""
+        lost = (item for each in found for item in each.items())
+        if new := {path: reason for path, reason in lost if path not in self._named}:
+            self._named.update(new)
+            self._warn(describe_lost(new, self._cure))
+
+
+def describe_lost(lost: Mapping[str, str], cure: str = CURE) -> str:
     """Return the warning for attributes that training changes, and that are not saved."""
     named = ", ".join(f"{path} ({reason})" for path, reason in islice(lost.items(), 8))
     named += f" and {len(lost) - 8} more" * (len(lost) > 8)
     return (
         f"training changes {named}, so a resume starts that over. An attribute is saved up to "
-        f"{MAX_BYTES >> 20} MiB or {MAX_VALUES:,} values. Unless it is only a cache or a handle, "
-        "put it in the object's state_dict, or give it a name of its own in state"
+        f"{MAX_BYTES >> 20} MiB or {MAX_VALUES:,} values. {cure}"
     )

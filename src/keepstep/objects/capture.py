@@ -22,7 +22,7 @@ import numpy as np
 from keepstep._gc import collector_paused
 from keepstep.errors import UnstorableError
 from keepstep.format.scalars import FACTORIES
-from keepstep.objects.kinds import MAX_BYTES, Kinds
+from keepstep.objects.kinds import MAX_BYTES, SCALARS, Kinds
 
 TYPE = "__type__"
 """Its values are stored in checkpoints, as are the other keys of the dicts that have it."""
@@ -31,7 +31,6 @@ _SMALL = 64
 _MOST_ORIGINS = 4096
 """A container with more members is data, and they are never restored in place."""
 _LARGEST_STACKED = 1 << 20
-_SCALARS = {type(None), bool, int, float, str}
 SEQUENCES = (list, tuple, deque, set, frozenset)
 
 
@@ -115,7 +114,7 @@ def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
     if not isinstance(container, dict):
         return enumerate(container)
     pairs = enumerate(container.items())
-    return ((key if type(key) in _SCALARS else number, item) for number, (key, item) in pairs)
+    return ((key if type(key) in SCALARS else number, item) for number, (key, item) in pairs)
 
 
 def class_name(kind: type) -> str:
@@ -220,7 +219,7 @@ class _Capture:
         return node
 
     def _mapping(self, value: dict[Any, Any], path: str) -> Any:
-        has_plain_keys = TYPE not in value and set(map(type, value)) <= _SCALARS
+        has_plain_keys = TYPE not in value and set(map(type, value)) <= SCALARS
         first = next(iter(value.items()), (None, None))
         if has_plain_keys and (len(value) <= _SMALL or self._stays(first[1], path, first[0])):
             return {key: self.of(item, f"{path}[{key!r}]") for key, item in value.items()}
@@ -245,7 +244,7 @@ class _Capture:
 
     def _columns(self, items: list[Any], path: str, depth: int = 0) -> Any:
         """Store many values as a few arrays: a leaf for each would swell the manifest."""
-        if set(map(type, items)) <= _SCALARS:
+        if set(map(type, items)) <= SCALARS:
             return items
         numbers: dict[Hashable, int] = {}
         order = [numbers.setdefault(self._group_of(item, depth), len(numbers)) for item in items]
@@ -260,7 +259,7 @@ class _Capture:
 
     def _group_of(self, item: Any, depth: int) -> tuple[Any, ...]:
         kinds, kind = self._kinds, type(item)
-        if kind in _SCALARS:
+        if kind in SCALARS:
             return "scalars", kind
         if isinstance(item, np.number | np.bool_):
             return "numbers", kind
@@ -271,7 +270,7 @@ class _Capture:
         if is_record and 0 < len(item) <= _SMALL and depth < 4:
             return "rows", kind, tuple(range(len(item)))
         if kind is dict and 0 < len(item) <= _SMALL and depth < 4 and TYPE not in item:
-            return ("rows", kind, tuple(item)) if set(map(type, item)) <= _SCALARS else ("each",)
+            return ("rows", kind, tuple(item)) if set(map(type, item)) <= SCALARS else ("each",)
         if not depth and dataclasses.is_dataclass(kind) and (found := kinds.attributes(item)):
             return "rows", kind, tuple(found)
         return ("each",)

@@ -21,6 +21,7 @@ from keepstep.objects import rng
 MAX_BYTES = 16 << 20
 """An array that is larger is only sampled for changes, and is never saved as an attribute."""
 SAMPLES = 4096
+SCALARS = frozenset({type(None), bool, int, float, str})
 _ATOMS = {type(None), bool, bytes, *CODECS}
 _CODE = (
     *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType),

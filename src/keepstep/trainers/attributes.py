@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from keepstep._log import warn
-from keepstep.objects.attributes import Attributes, Saved, describe_lost
+from keepstep.objects.attributes import Attributes, LostAttributes, Saved
 from keepstep.objects.capture import SEQUENCES, Origins, items_of
 from keepstep.torch import private
 from keepstep.torch.state.kinds import unwrapped
@@ -23,6 +23,7 @@ PlainValues = dict[str, dict[str, Any]]
 """Numbers, strings and small containers of them, by the names of the object and the attribute."""
 
 _SMALL = 256
+_CURE = "Unless it is only a cache or a handle, put it in the object's state_dict"
 _SAVE_HOOKS = ("state_dict", "on_save_checkpoint")
 
 
@@ -54,7 +55,7 @@ class TrainerAttributes:
         modules = {f"model.{name}": module for name, module in self._model.named_modules()}
         kinds.of_model = set(map(id, modules.values()))
         self.roots = watched_in(objects, kinds)
-        self._named: set[str] = set()
+        self._lost = LostAttributes(warn, _CURE)
         self._addresses: set[int] | None = None
         self._origins = {name: _NotingOrigins(kinds, {**modules, **objects}) for name in self.roots}
         self._watched = {
@@ -108,13 +109,11 @@ class TrainerAttributes:
             path: reason
             for name, each in self._watched.items()
             for path, reason in each.lost.items()
-            if path not in self._named and path not in saved_whole
+            if path not in saved_whole
             if path.rpartition(".")[2] not in self._kinds.handles
             if not _is_saved_by_hook(self.roots[name], path.removeprefix(f"{name}."))
         }
-        if lost:
-            self._named.update(lost)
-            warn(describe_lost(lost).replace(", or give it a name of its own in state", ""))
+        self._lost.report([lost])
 
     def _is_saved(self, array: Any) -> bool:
         if not isinstance(array, torch.Tensor):

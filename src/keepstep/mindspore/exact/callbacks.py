@@ -15,12 +15,13 @@ from keepstep.format.decode import Decoder
 from keepstep.format.encode import Encoder, Node
 from keepstep.format.leaves import Path
 from keepstep.mindspore import files, private
-from keepstep.objects.attributes import Attributes, Saved, describe_lost
+from keepstep.objects.attributes import Attributes, LostAttributes, Saved
 from keepstep.objects.capture import Origins
 from keepstep.objects.kinds import MAX_BYTES, Kinds
 
 _WITH_MEMORY = (EarlyStopping, History, ReduceLROnPlateau)
 """MindSpore's other callbacks keep only timers, files and what else belongs to one launch."""
+_CURE = "Keep larger state in Parameters of the network or of append_info"
 _TENSOR = "mindspore.tensor"
 
 
@@ -32,7 +33,7 @@ class Callbacks:
         cells = {f"network.{name}": cell for name, cell in network.cells_and_names()}
         kinds, counts = _Kinds(), Counter[str]()
         self._watched: dict[str, Attributes] = {}
-        self._named: set[str] = set()
+        self._lost = LostAttributes(warn, _CURE)
         for each in filter(has_memory, callbacks):
             counts[name := type(each).__name__] += 1
             name += f"#{counts[name]}" if counts[name] > 1 else ""
@@ -50,11 +51,7 @@ class Callbacks:
         self._warn_of_lost()
 
     def _warn_of_lost(self) -> None:
-        lost = (item for each in self._watched.values() for item in each.lost.items())
-        if new := {path: reason for path, reason in lost if path not in self._named}:
-            self._named.update(new)
-            facts = describe_lost(new).rpartition(" Unless")[0] or describe_lost(new)
-            warn(f"{facts} Keep larger state in Parameters of the network or of append_info")
+        self._lost.report(each.lost for each in self._watched.values())
 
 
 def has_memory(callback: Any) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from keepstep._log import warn_for_all
-from keepstep.objects.attributes import Attributes, Saved, describe_lost
+from keepstep.objects.attributes import Attributes, LostAttributes, Saved
 from keepstep.objects.capture import Origins
+from keepstep.objects.epoch_start import EpochStart
 from keepstep.objects.plain import PlainObject, own_state
 from keepstep.torch.state.kinds import KINDS, unwrapped
 from keepstep.torch.state.objects import (
@@ -34,7 +35,7 @@ class StateAttributes:
         self._state = state
         self._find_addresses = saved_addresses or partial(addresses_in, state)
         self._addresses: set[int] | None = None
-        self._named: set[str] = set()
+        self._lost = LostAttributes(warn_for_all)
         elsewhere = {n: x.value if isinstance(x, PlainObject) else x for n, x in state.items()}
         self._watched = {
             name: Attributes(
@@ -47,6 +48,8 @@ class StateAttributes:
             for name, value in state.items()
             if _has_attributes(value)
         }
+        plain = {name: x for name, x in state.items() if isinstance(x, PlainObject)}
+        self.epoch_start = EpochStart(self._watched, plain)
 
     def begin(self) -> None:
         """Count what the script has set so far as its own settings, and not as training's."""
@@ -61,6 +64,7 @@ class StateAttributes:
         self._addresses = None
         saved = {name: each.export() for name, each in self._watched.items()}
         self._warn_of_lost()
+        self.epoch_start.complete()
         return {name: values for name, values in saved.items() if values}
 
     def restore(self, saved: Mapping[str, Saved]) -> None:
@@ -79,10 +83,7 @@ class StateAttributes:
         )
 
     def _warn_of_lost(self) -> None:
-        lost = (item for each in self._watched.values() for item in each.lost.items())
-        if new := {path: reason for path, reason in lost if path not in self._named}:
-            self._named.update(new)
-            warn_for_all(describe_lost(new))
+        self._lost.report(each.lost for each in self._watched.values())
 
 
 def _has_attributes(value: Any) -> bool:
