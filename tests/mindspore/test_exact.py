@@ -101,6 +101,41 @@ def test_an_operator_that_cannot_be_restored_is_named(tmp_path, mode, net, named
     assert "not exact" in warning and named in warning
 
 
+@pytest.mark.parametrize("mode", ["PYNATIVE", pytest.param("GRAPH", marks=long)])
+def test_dropout_of_channels_by_a_function_continues_its_masks(tmp_path, mode):
+    whole = train(tmp_path / "whole", 2, mode=mode, net="rows")
+    last = killed(tmp_path / "cut", 2, [4], mode=mode, net="rows")
+    assert last.result["steps"] == whole.result["steps"][3:] and last.warnings == []
+    assert last.result["weights"] == whole.result["weights"]
+
+
+@long
+def test_in_sink_mode_no_resume_repeats_an_earlier_epochs_transforms(tmp_path):
+    launches = [train(tmp_path, epochs, rows="transforms", sink=True) for epochs in (1, 2, 3)]
+    assert len({tuple(batch for batch, _ in each.result["steps"]) for each in launches}) == 3
+    assert all(len(each.result["steps"]) == STEPS for each in launches)
+
+
+def _masks_seen(directory, mode, function, kill):
+    return scripts.masks_seen(directory, mode, function, kill)
+
+
+@pytest.mark.parametrize(
+    ("mode", "function"),
+    [
+        ("PYNATIVE", "dropout1d"),
+        *(pytest.param("GRAPH", each, marks=long) for each in ("dropout1d", "dropout")),
+    ],
+)
+def test_no_mask_of_a_function_comes_twice(tmp_path, mode, function):
+    masks = [
+        mask
+        for kill in (3, 5, 0)
+        for mask in call_function(_masks_seen, tmp_path, mode, function, kill).result
+    ]
+    assert len(masks) == len(set(masks)) == 6
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @forked
 def test_the_masks_are_those_of_mindspores_kernel_with_one_thread(dtype):

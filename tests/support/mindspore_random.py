@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import mindspore as ms
@@ -77,6 +78,8 @@ class Net(nn.Cell):
         self.first, self.last = nn.Dense(12, 8), nn.Dense(8, 1)
         self.shared, self.other = (nn.Dropout(p=0.3 * (kind != "none")) for _ in range(2))
         self.channels = nn.Dropout2d(0.3) if kind == "channels" else nn.Identity()
+        self.rows = nn.Dropout1d(0.3) if kind == "rows" else nn.Identity()
+        self.has_planes = kind == "rows"
         self.flatten = ops.Flatten()
         self.has_function, self.has_noise = kind == "function", kind == "noise"
         self.noise = ops.StandardNormal(seed=int(self.has_noise))
@@ -84,6 +87,10 @@ class Net(nn.Cell):
     def construct(self, x):
         x = self.channels(x)
         x = self.shared(self.first(self.shared(self.flatten(x))))
+        x = self.rows(x.expand_dims(-1)).squeeze(-1)
+        if self.has_planes:
+            x = ops.dropout2d(x.expand_dims(-1).expand_dims(-1), 0.2)
+            x = ops.dropout3d(x.expand_dims(-1), 0.2).squeeze(-1).squeeze(-1).squeeze(-1)
         if self.has_function:
             x = ops.dropout(x, 0.5)
         if self.has_noise:
@@ -154,13 +161,40 @@ def train(
         plateau = ms.train.ReduceLROnPlateau("loss", 0.5, 1, min_delta=99)
         callbacks += [Steering(model.predict_network), plateau, stop, ms.train.TimeMonitor()]
     ds.config.set_fast_recovery(options.get("fast", True))
+    sink = dict(dataset_sink_mode=True) if options.get("sink") else {}
     every = options.get("every", 1)
     saver = [jobs.callback(directory, save_checkpoint_steps=every)] if directory else []
     if saver and not options.get("plain"):
-        train_or_resume(model, epochs, data(rows), [*callbacks, *saver])
+        train_or_resume(model, epochs, data(rows), [*callbacks, *saver], **sink)
     else:
         model.train(epochs, data(rows), callbacks=[*callbacks, *saver])
     return dict(weights=jobs.weights(model), steps=steps, reads=Images.reads)
+
+
+class Masked(nn.Cell):
+    """Its loss tells which of 20 elements a dropout function has kept."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = getattr(ops, function), ms.Parameter(ms.Tensor(0.0))
+        self.powers = ms.Tensor(2.0 ** np.arange(20, dtype=np.float32).reshape(1, 20, 1))
+
+    def construct(self, x, y):
+        return ops.add(self.function(self.powers, 0.5).sum(), self.weight)
+
+
+def masks_seen(directory, mode, function, crash):
+    """Return the masks of the steps before step ``crash``, of six."""
+    ms.set_context(mode=getattr(ms, f"{mode}_MODE"))
+    ms.set_seed(1)
+    network, steps = Masked(function), []
+    model = ms.Model(network, optimizer=nn.SGD(network.trainable_params(), 0.0))
+    saver = jobs.callback(directory, save_checkpoint_steps=1, async_save=False)
+    with suppress(jobs.Crash):
+        train_or_resume(
+            model, 1, jobs.dataset(6), [jobs.crash_at(crash), Seen(steps.append), saver]
+        )
+    return [loss for _, loss in steps]
 
 
 def drill(path, **options):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from mindspore import Tensor
 from mindspore.common.seed import _KERNEL_SEED
 from mindspore.communication import get_rank
+from mindspore.ops.function import nn_func
 from mindspore.parallel._cell_wrapper import destroy_allgather_cell
 from mindspore.train._utils import get_parameter_redundancy, remove_param_redundancy
 from mindspore.train.serialization import _convert_save_obj_to_param_list
@@ -62,6 +64,19 @@ def operator_seeds() -> dict[tuple[str, int], int]:
 
 def set_operator_seeds(seeds: Mapping[tuple[str, int], int]) -> None:
     _KERNEL_SEED.update(seeds)
+
+
+@contextmanager
+def channel_operators_from(make: Callable[[float], Any]) -> Iterator[None]:
+    """Have ``ops.dropout1d``, ``2d`` and ``3d`` get their operator from ``make(keep_prob)``."""
+    # The compiler looks a module up by its name, so a copy of it would not do.
+    names = vars(nn_func.NN_OPS)
+    originals = {name: names[name] for name in ("Dropout2D", "Dropout3D")}
+    names.update(dict.fromkeys(originals, make))
+    try:
+        yield
+    finally:
+        names.update(originals)
 
 
 def send_breakpoints_to(callback: Any, directory: str, prefix: str) -> None:

@@ -45,7 +45,7 @@ class Masks:
     def next(self, shape: tuple[int, ...], dtype: Any) -> Any:
         """Return an array that has 1 for each element to keep, and 0 for the others."""
         if self.graph_runs is None:
-            form = f"{dtype}{shape}"
+            form = _form(dtype, shape)
             earlier, self.calls[form] = self.calls[form], self.calls[form] + 1
         else:
             earlier = self.graph_runs()
@@ -63,7 +63,8 @@ class Masks:
 class Dropout(nn.Cell):  # type: ignore[misc,unused-ignore]
     """Takes the place of a dropout operator, and like it returns the output and the mask."""
 
-    def __init__(self, masks: Masks) -> None:
+    def __init__(self, masks: Masks, gives_mask: bool = True) -> None:
+        """Without ``gives_mask``, the second result may be anything, which saves an operation."""
         super().__init__(auto_prefix=False)
 
         def dropout_mask(x: Any) -> Any:
@@ -74,10 +75,15 @@ class Dropout(nn.Cell):  # type: ignore[misc,unused-ignore]
         self.scale = Tensor(np.float32(1) / np.float32(masks.keep_prob))
         self.keep_prob = masks.keep_prob
         self.mul = ops.Mul()
+        self.factor = None if gives_mask else np.float32(1) / np.float32(masks.keep_prob)
 
     def __call__(self, x: Any) -> Any:
         """Run outside a graph. The compiler reads ``construct`` instead."""
-        return self.masked(x, Tensor(self.next_mask(x.shape, np.dtype(str(x.dtype).lower()))))
+        mask = self.next_mask(x.shape, dtype := _numpy_type(x.dtype))
+        if self.factor is None or dtype != np.float32:
+            return self.masked(x, Tensor(mask))
+        mask *= self.factor
+        return self.mul(x, Tensor.from_numpy(mask)), None
 
     def construct(self, x: Any) -> Any:
         return self.masked(x, ops.stop_gradient(self.mask_in_graph(ops.stop_gradient(x))))
@@ -88,6 +94,16 @@ class Dropout(nn.Cell):  # type: ignore[misc,unused-ignore]
         wide = float32 if x.dtype == float16 else x.dtype  # The kernel rounds only once.
         scaled = self.mul(ops.cast(self.mul(x, mask), wide), ops.cast(self.scale, wide))
         return ops.cast(scaled, x.dtype), mask
+
+
+@functools.cache
+def _numpy_type(dtype: Any) -> Any:
+    return np.dtype(str(dtype).lower())
+
+
+@functools.lru_cache(1024)
+def _form(dtype: Any, shape: tuple[int, ...]) -> str:
+    return f"{dtype}{shape}"
 
 
 @functools.cache

@@ -18,9 +18,12 @@ import mindspore
 from mindspore import nn, ops
 
 from keepstep.mindspore import private
+from keepstep.mindspore.exact.channels import ChannelFunctions
 from keepstep.mindspore.exact.dropout import Dropout, Masks
 
 _BY_CHANNEL = ("Dropout2D", "Dropout3D")
+_DROPOUT_CELLS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
+"""These discard their operator's mask."""
 
 
 @dataclass
@@ -31,6 +34,7 @@ class _Counts:
     steps: Counter[str] = field(default_factory=Counter)
     """By the form of the batch, as each form has a graph of its own."""
     batch: str = ""
+    total: int = 0
     salt: int = 0
     """Is added to the seeds, after a resume from a checkpoint that has no counts."""
 
@@ -53,7 +57,9 @@ class Operators:
         self._seeds_in_graph = False
         on_cpu = mindspore.get_context("device_target") == "CPU"
         is_whole = "auto_parallel" not in mindspore.get_auto_parallel_context("parallel_mode")
-        found = _random_operators(network) if resumable and on_cpu and is_whole else {}
+        self._takes_over = resumable and on_cpu and is_whole
+        self._functions = ChannelFunctions(lambda: counts.total)
+        found = _random_operators(network) if self._takes_over else {}
         self._dropouts = {path: at for path, at in found.items() if _is_dropout(at[2])}
         for path, (_, _, operator) in self._dropouts.items():
             axes = 2 if operator.name in _BY_CHANNEL else None
@@ -65,12 +71,16 @@ class Operators:
         """Take the dropout operators' places, until ``undo`` is closed."""
         for path, (cell, name, operator) in self._dropouts.items():
             undo.callback(vars(cell).__setitem__, name, operator)
-            vars(cell)[name] = Dropout(self._counts.masks[path])
-        if self._dropouts:
+            vars(cell)[name] = Dropout(self._counts.masks[path], type(cell) not in _DROPOUT_CELLS)
+        if self._takes_over:
+            undo.enter_context(self._functions.installed())
+        cells = (cell for _, cell in self._network.cells_and_names())
+        if self._dropouts or (self._takes_over and any(type(x) is nn.Dropout1d for x in cells)):
             private.compile_again(self._network)
             undo.callback(private.compile_again, self._network)
 
     def begin_step(self, batch: Any) -> None:
+        self._functions.begin_step()
         if self._dropouts:
             key = tuple((getattr(x, "shape", None), getattr(x, "dtype", None)) for x in batch or ())
             if key not in self._forms:
@@ -78,9 +88,10 @@ class Operators:
             self._counts.batch = self._forms[key]
 
     def end_step(self) -> None:
-        if self._dropouts and _is_graph_mode():
+        if (self._dropouts or self._functions.are_used) and _is_graph_mode():
             mindspore.runtime.synchronize()  # The graph reads the count as it runs.
             self._counts.steps[self._counts.batch] += 1
+        self._counts.total += 1
 
     def export(self) -> dict[str, Any]:
         counts, seeds = self._counts, private.operator_seeds()
@@ -89,6 +100,7 @@ class Operators:
             "steps": dict(counts.steps),
             "calls": {path: dict(counts.masks[path].calls) for path in self._dropouts},
             "salt": counts.salt,
+            "total": counts.total,
             "seeds": seeds,
             "in_graph": self._seeds_in_graph or has_taken,
         }
@@ -98,7 +110,7 @@ class Operators:
         counts, calls = self._counts, saved.get("calls", {})
         uncounted = [path for path in self._dropouts if path not in calls]
         counts.salt = step if uncounted else saved.get("salt", 0)
-        counts.steps = Counter(saved.get("steps", {}))
+        counts.steps, counts.total = Counter(saved.get("steps", {})), saved.get("total", step)
         for path in self._dropouts:
             counts.masks[path].calls = Counter(calls.get(path, {}))
             counts.masks[path].seed(self._seeds(path))
@@ -110,7 +122,7 @@ class Operators:
         if others:
             private.compile_again(self._network)
         yield from [f"{at[2].name} ({path})" for path, at in others.items()][:1]
-        cells = self._network.cells_and_names()
+        cells = () if self._takes_over else self._network.cells_and_names()
         yield from [f"Dropout1d ({n})" for n, x in cells if isinstance(x, nn.Dropout1d)][:1]
         # A function such as ops.dropout takes the next seed at each call, or as it is compiled.
         private.set_operator_seeds(saved.get("seeds", {}))
