@@ -88,8 +88,7 @@ class CallerLoop:
         while frame is not None:
             self._loops += filter(None, [_next_loop(frame.f_code, frame.f_lasti)])
             self._is_drawing = _opname(frame) == "FOR_ITER"
-            is_wrapper = _is_generator(frame) or frame.f_code.co_name in ("__iter__", "__next__")
-            frame = frame.f_back if is_wrapper else None
+            frame = frame.f_back if is_wrapper(frame) else None
 
     def enter_from(self, inner: FrameType | None) -> None:
         """Find the loop, given a frame of this package that has just begun to iterate."""
@@ -159,6 +158,29 @@ class _LoopIterator(chain[Any]):
             items.close()
             if caller.exit is not None and not caller.exit.raised:
                 on_break()
+
+
+def loop_variable(frame: FrameType) -> str | None:
+    """Return a variable that is set by the ``for`` loop for which ``frame`` is drawing an item."""
+    loop = _next_loop(frame.f_code, frame.f_lasti) if _opname(frame) == "FOR_ITER" else None
+    body = loop.body if loop else ()
+    name = next((each.argval for each in body if each.opname.startswith("STORE_")), None)
+    name = name[0] if isinstance(name, tuple) else name
+    is_deleted = any(each.opname.startswith("DELETE_") and each.argval == name for each in body)
+    return None if is_deleted else name
+
+
+def passes_items_on(frame: FrameType) -> bool:
+    """Return whether a generator yields only in the loop that it draws in, and collects nothing."""
+    loop = _next_loop(frame.f_code, frame.f_lasti) if _opname(frame) == "FOR_ITER" else None
+    if loop is None or not _is_generator(frame) or any(_names(x, "append") for x in loop.body):
+        return False
+    later = (x for x in dis.get_instructions(loop.code) if x.offset > loop.body[-1].offset)
+    return not any(each.opname.startswith("YIELD_") for each in later)
+
+
+def is_wrapper(frame: FrameType) -> bool:
+    return _is_generator(frame) or frame.f_code.co_name in ("__iter__", "__next__")
 
 
 def assigns(code: CodeType, name: str) -> bool:

@@ -16,6 +16,7 @@ from keepstep.errors import KeepstepError
 from keepstep.loop.cursor import CursorRegistry
 from keepstep.loop.for_loops import CallerLoop, Exit
 from keepstep.loop.position import End, Position, Scope
+from keepstep.loop.read_ahead import PassWatch, ReadAheadCheck
 from keepstep.loop.replay import Replay
 from keepstep.loop.steps import StepActivity, StepStart
 from keepstep.objects.rng import RngSet
@@ -57,6 +58,7 @@ class Loop:
         self._activity = activity
         self._steps_caller, self._epochs_caller = CallerLoop(), CallerLoop()
         self._start = start
+        self._read_ahead = ReadAheadCheck()
         self._earlier_place: dict[str, Any] | None = None
         """Replaces the loader's position in a save, where its last batch is still unused."""
         self._failure: KeepstepError | None = None
@@ -119,6 +121,14 @@ class Loop:
     def shown_step(self) -> int:
         """The value of ``run.step``. During a replay, it is what the script saw the first time."""
         return self._replay.step if self._replay and self.replaying else self.step
+
+    @property
+    def awaits_last_pass(self) -> bool:
+        """Whether the run died after a pass outside any epoch, and the replay is not there yet."""
+        if self._replay is None or self._replay.over or self._replay.target.loop != "after":
+            return False
+        top = self._replay.target.top
+        return top.ends[top.done - 1].kind == "batches" and self._launch.past.left_at != self.step
 
     @property
     def current_step(self) -> int:
@@ -359,9 +369,12 @@ class Loop:
         self._start.forget()
         if looks_back:
             self._start.keep(place, may_save)
+        watch = self._read_ahead.begin(inspect.currentframe()) if self._kind == "batches" else None
         try:
             for item in items:
                 yield item
+                if watch is not None and not self._check_wrapper(watch):
+                    watch = None
                 if self._open_steps is not token:
                     raise _abandoned("batches() or run.steps")
                 self.step += 1
@@ -384,6 +397,18 @@ class Loop:
             raise
         self._close_steps(broken=False)
         self._after_loop()
+
+    def _check_wrapper(self, watch: PassWatch) -> bool:
+        """Refuse a new run if a wrapper reads ahead of its steps. Return whether to check again."""
+        if self._activity.has_worked(is_idle=True) and not watch.is_in_other_thread:
+            return False
+        if (message := watch.finding(inspect.currentframe())) is None:
+            return watch.is_undecided
+        is_new = self._launch.resumed is None and self._launch.saved_step is None
+        if is_new and not watch.is_in_other_thread:  # There, an error may leave the script waiting.
+            raise KeepstepError(message)
+        self._warn_once(message)
+        return False
 
     def _after_loop(self, may_stop: bool = True) -> None:
         """Offer a save at the end of an outermost loop, as the code after it may fail."""

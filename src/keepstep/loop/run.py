@@ -18,6 +18,7 @@ from keepstep.errors import ArgumentError, KeepstepError
 from keepstep.loop.for_loops import CallerLoop, Iteration
 from keepstep.loop.loop import Loop
 from keepstep.loop.messages import explain_error_after_loop, warn_of_cut_off_step
+from keepstep.loop.script.source import decides_a_loop
 from keepstep.loop.state import LoopState
 from keepstep.rundir.reader import CheckpointReader
 from keepstep.storage import open_storage
@@ -56,6 +57,13 @@ class BaseRun(ABC):
         """Steps completed."""
         if self._stage == "new":
             return 0
+        if (
+            self._stage == "open"
+            and self._loop.awaits_last_pass
+            and decides_a_loop(sys._getframe(1))
+        ):
+            # The loop goes round as it did before that pass, so that the replay gets to its end.
+            return self._loop.step - self._loop.batch
         return self._loop.shown_step if self._stage == "open" else self._loop.step
 
     @property

@@ -42,6 +42,9 @@ class LoopState(Frontend, ABC):
     ``read``, ``hash`` and ``refill_vars``.
     """
 
+    _attributes: Any = None
+    """Watches the objects' attributes, if the front end does. It has an ``epoch_start``."""
+
     def __init__(self, variables: dict[Any, Any], config: Mapping[str, Any] | None) -> None:
         self.coordinator: Coordinator = Solo()
         self.rng = RngSet()
@@ -93,10 +96,12 @@ class LoopState(Frontend, ABC):
 
         cursors = self._cursors(CursorContext(self.warn_inexact, progress, launch.watch_batches))
         self._activity, start = self._step_watchers()
+        self._activity.expect_gradients(self.saved.get("carried", {}))
         replay = Replay(position, self.rng, self, continues) if position else None
         self.loop = Loop(
             launch, self.rng, cursors, self.mark, replay, self._activity, start, self.begin_training
         )
+        closing.enter_context(self._activity.watching(lambda: self.loop.current_step))
         if position is not None and position.loop == "after" and self.saved["unbroken"]:
             self.loop.break_position = Position.parse(self.saved["unbroken"])
         self.has_resumed = self.stored is not None and bool(position or launch.resumed)
@@ -120,13 +125,14 @@ class LoopState(Frontend, ABC):
         """Return the rank state to store in a checkpoint, except for ``vars``."""
         self.script.warn()
         self.var_names.update(self.vars)
+        learned = {"var_names": self.var_names, "carried": self._activity.carried_gradients()}
         if not self.loop.replaying:
-            return {**self.loop.export(), "var_names": self.var_names}
+            return {**self.loop.export(), **learned}
         # No step was taken, so the position is still the restored one.
         own = {name: self.saved[name] for name in ("position", "unbroken", "loaders")}
         if own["position"]["loop"] == "after":  # The code after the loop has changed the state.
             own["position"] = {**own["position"], "loop": "end"}
-        return {**own, "activity": self._activity.export(), "var_names": self.var_names}
+        return {**own, "activity": self._activity.export(), **learned}
 
     def restore(self, checkpoint: CheckpointReader) -> None:
         saved = self.read(checkpoint, checkpoint.manifest.ranks[0])
@@ -163,7 +169,10 @@ class LoopState(Frontend, ABC):
 
     def mark(self, is_epoch: bool) -> dict[str, Any]:
         """Return the small state at the start of an epoch or the block, for ``rewind``."""
-        return {"vars": scalars_in(self.vars), "var_names": set(self.vars)} if is_epoch else {}
+        if not is_epoch:
+            return {}
+        attributes = self._attributes.epoch_start.mark() if self._attributes else {}
+        return {"vars": scalars_in(self.vars), "var_names": set(self.vars), "objects": attributes}
 
     def rewind(self, marked: Mapping[str, Any]) -> None:
         """Set the small state to what ``mark`` returned, for code that is about to run again."""
@@ -171,6 +180,8 @@ class LoopState(Frontend, ABC):
         for name in known - marked.get("var_names", known):
             self.vars.pop(name, None)
         self.vars.update(marked.get("vars", {}))
+        if self._attributes and "objects" in marked:
+            self._attributes.epoch_start.rewind(marked["objects"])
 
     def reset_all(self) -> None:
         """Undo what the script has done to the objects and to ``vars`` since the restore."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from keepstep.objects.rng import RngSet, RngStates
@@ -18,6 +18,10 @@ _MOST_SLOW = 3
 
 class StepActivity:
     """Tells whether the current step has done work. This base class assumes so when in doubt."""
+
+    def watching(self, current_step: Callable[[], int]) -> AbstractContextManager[None]:
+        """Return a context for the length of the run, in which the framework may be hooked."""
+        return nullcontext()
 
     def begin_loop(self, may_ask: bool) -> None:
         """Start watching. ``may_ask`` says whether ``has_worked`` is likely to be asked."""
@@ -36,6 +40,13 @@ class StepActivity:
     def export(self) -> Any:
         """Return what has been learned of whole steps, so that each launch judges a step alike."""
         return None
+
+    def carried_gradients(self) -> dict[str, list[int]]:
+        """Return the gradients that steps have been seen to leave for the next, by optimizer."""
+        return {}
+
+    def expect_gradients(self, carried: Mapping[str, Sequence[int]]) -> None:
+        """Take over what ``carried_gradients`` returned in an earlier launch."""
 
 
 class StepStart:

@@ -87,6 +87,13 @@ class Trainer:
                 learn(x, 1 / self.global_step)
 trainer = Trainer()
 """
+HOOK = """
+calls = 0
+def scaled(module, given, output):
+    global calls
+    calls += 1
+    return output / calls
+"""
 AVERAGE = "for a, p in zip(average.parameters(), model.parameters()): a.data.lerp_(p.data, 0.1)"
 EVERY_THIRD = "if run.step % 3 == 0: shift = torch.randn(2)\nlearn(x + shift)"
 
@@ -137,8 +144,30 @@ LOST = {
         ["teacher"],
     ),
     "never stored": (loop("", "n += 1\nlearn(x, 1 / n)", set_up="n = run.vars.get('n', 0)"), ["n"]),
+    "no value before": (
+        loop("", "if run.step == 0: hidden = x\nhidden = hidden / 2 + x\nlearn(hidden)"),
+        ["hidden"],
+    ),
+    "set on an epoch's first batch": (
+        loop("", "if run.batch == 0: first = x\nlearn(x + first)"),
+        ["first"],
+    ),
+    "printed between updates": (
+        loop("", "learn(x)\nif run.step % 3 == 0: other = learn(x)\nprint(other)"),
+        ["other"],
+    ),
+    "hook": (loop(HOOK + "model.register_forward_hook(scaled)"), ["calls"]),
 }
 KEPT = {
+    "printed when set": loop(
+        "", "learn(x)\nif run.step % 2 == 0: other = learn(x)\nif run.step % 4 == 0: print(other)"
+    ),
+    "set in each branch": loop("", "if run.step % 2: y = x\nelse: y = -x\nlearn(y)"),
+    "warm-up of a timer": loop(
+        "seen, speed, began = 0, 0.0, time.time()",
+        "learn(x)\nif seen >= 5: speed = 1 / (time.time() - began)\nprint(speed)\nseen += 1",
+    ),
+    "unused hook": loop(HOOK),
     "timers": loop(
         "began, spent = time.time(), 0.0",
         "learn(x)\nnow = time.perf_counter()\nspent += now - began\nbegan = now",

@@ -80,7 +80,9 @@ class Calls(Expressions):
         call = Call(node, name, callee, owner, args, keywords)
         if owner.obj is not self.script.run and (result := self._follow(call)) is not None:
             return result
-        return self.call_iterator(call) or self._method(call) or self._other(call, is_statement)
+        if (made := self.call_iterator(call)) and made.loop and owner.obj is not self.script.run:
+            made.loop.is_wrapped |= name not in ("tqdm", "track")
+        return made or self._method(call) or self._other(call, is_statement)
 
     def get_property(self, getter: Any, owner: Value, node: Located) -> Value:
         closure, _ = self._resolve(Value(obj=getter), NOTHING)
@@ -156,6 +158,8 @@ class Calls(Expressions):
         del self.loops[len(self.loops) - is_lazy :]
         self.scope, self.results, self.control, self.jumps, self._stack = before
         result = reduce(either, results.values) if results.values else NOTHING
+        if is_lazy and results.loop:
+            results.loop.is_wrapped = True
         if is_lazy:
             return Value(labels_of(args), kind="iterator", item=result, loop=results.loop)
         return result

@@ -9,12 +9,13 @@ from typing import Any
 
 from keepstep._log import log, warn_for_all
 from keepstep.errors import KeepstepError
-from keepstep.loop.script.findings import Finding, describe_variables
+from keepstep.loop.script.findings import Finding, describe_variables, swallowed_error
 from keepstep.loop.script.live import SavedObjects
 from keepstep.loop.script.loops import Loops
 from keepstep.loop.script.memory import Variable
 from keepstep.loop.script.source import Frame, Scope, Sources, local_names, path_to
 from keepstep.loop.script.tracer import Script
+from keepstep.loop.script.unread import UnreadVariables, Updated
 from keepstep.loop.script.values import UNKNOWN
 
 _ON_ANOTHER_RANK = "another rank has found a line in the script that would make a resume differ"
@@ -36,6 +37,9 @@ class ScriptCheck:
         self._findings: dict[str, Finding] = {}
         self._variables: list[Variable] = []
         self._said: set[str] = set()
+        self._unread: UnreadVariables | None = None
+        self._judged: set[str] = set()
+        """The names of the variables that a trace has seen being set."""
 
     def enter(self, frame: FrameType | None) -> None:
         """Note where each running frame is as the run is entered. Loops around that don't count."""
@@ -47,6 +51,7 @@ class ScriptCheck:
             return
         self._seen.add(place)
         try:
+            self._unread = self._unread or UnreadVariables(caller)
             saved = self._saved_objects()
             saved.add([loader] * (loader is not UNKNOWN))
             tracer = self._trace(Script(run, self._vars, saved, Sources(caller), loader), caller)
@@ -71,7 +76,9 @@ class ScriptCheck:
     def warn(self) -> None:
         """Give the warnings that are still due, with all new variables in one."""
         self.warn_of_lines()
-        variables, self._variables = self._variables, []
+        variables: list[Variable | Updated] = [*self._variables]
+        variables += self._unread.changed(self._judged) if self._unread else ()
+        self._variables = []
         if variables:
             self._said.update(each.name for each in variables)
             warn_for_all(describe_variables(variables))
@@ -93,6 +100,8 @@ class ScriptCheck:
     def _collect(self, tracer: Loops) -> None:
         found = [count.finding(tracer.uses_of(node)) for node, count in tracer.counts.items()]
         found += (loop.finding(tracer.memory) for loop in tracer.outer_loops)
+        found += (swallowed_error(*each) for each in tracer.swallowed)
+        self._judged.update(each.name for each in tracer.memory.variables.values())
         # A later trace knows more of the live objects, so it replaces what has not been said yet.
         self._findings = {str(each.site): each for each in found if each is not None}
         named = {each.name: each for each in tracer.memory.lost_variables()}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from keepstep.loop.script.memory import LEAVE, SAVE, TRAIN, Memory, Variable
 from keepstep.loop.script.source import Site
+from keepstep.loop.script.unread import Updated
 from keepstep.loop.script.values import Key, RunLoop
 
 _COUNTERS = ("range", "trange", "count")
@@ -138,6 +139,18 @@ class OuterLoop:
         return _replace(self.site, counter, new) + f"\n        {target} += {start}" * (start != "0")
 
 
+def swallowed_error(handler: Site, loop: RunLoop | None) -> Finding:
+    """Return the finding for a handler that ends a loop in a way that passes for ``break``."""
+    cure = "Loop over run.steps() or run.batches() in place of calling run.tick()"
+    if loop is not None:
+        cure = f"Wrap the iterator from {loop.site} in the for statement itself, not in a variable"
+    message = (
+        f"{handler}: if this handler catches an error in mid-step, keepstep cannot tell that from "
+        f"the loop's end, and saves a step that is half done. {cure}, or raise the error again"
+    )
+    return Finding(handler, message, is_fatal=False)
+
+
 def counter_in(loop: ast.AST) -> ast.Call | None:
     """Return the call of ``range`` or ``count`` that a ``for`` statement goes over."""
     calls = (x for x in ast.walk(loop.iter)) if isinstance(loop, ast.For) else ()
@@ -147,12 +160,14 @@ def counter_in(loop: ast.AST) -> ast.Call | None:
     return None
 
 
-def describe_variables(variables: Sequence[Variable]) -> str:
+def describe_variables(variables: Sequence[Variable | Updated]) -> str:
     """Return the warning for variables that carry a value, and that checkpoints do not hold."""
     named = ", ".join(f"`{each.name}` ({each.site})" for each in variables)
     first = variables[0].name.rpartition(".")[2]
     first = first if first.isidentifier() else "name"
-    rebound = ", ".join(f"`{each.name}`" for each in variables if each.was_saved)
+    rebound = ", ".join(
+        f"`{each.name}`" for each in variables if isinstance(each, Variable) and each.was_saved
+    )
     is_one = len(variables) == 1
     return (
         f"{named} {'carries a value' if is_one else 'carry values'} from one step or epoch to the "

@@ -44,6 +44,9 @@ class Loops(Statements):
     def loop(self, node: ast.For | ast.While) -> None:
         if isinstance(node, ast.For):
             over = self.value(node.iter)
+            is_held = over.loop and over.loop.is_wrapped and isinstance(node.iter, ast.Name)
+            if is_held and any(isinstance(each, ast.Break) for each in ast.walk(node)):
+                self.swallowed += ((site, over.loop) for site in self.catches)
             return self.iterate(node, node.target, over, lambda: self.block(node.body))
 
         def turn(_: Labels) -> None:

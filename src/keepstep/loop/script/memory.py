@@ -31,6 +31,8 @@ from keepstep.loop.script.values import (
 Values = dict[Key, Value]
 # How a value can be used.
 READ = "read"
+NEED = "need"
+"""It is read whenever the code around it runs."""
 TRAIN = "train"
 LEAVE = "leave"
 """It decides whether a loop of training ends."""
@@ -80,6 +82,8 @@ class Memory:
         """The names of the saved items and attributes that the block sets."""
         self.before_steps: dict[Key, Value | None] = {}
         """What the keys that steps set would hold if no step ran."""
+        self.warm_ups: set[Key] = set()
+        """The counts that decide when a timing begins."""
         self._inside: dict[Hashable, set[Key]] = {}
 
     def get(self, key: Key) -> Value | None:
@@ -126,6 +130,9 @@ class Memory:
                 self.values[key] = a or b or NOTHING
                 continue
             own = lost(key)
+            if label("unset", key) in (a.labels, b.labels):  # Only the other has a value.
+                known = b if a.labels == label("unset", key) else a
+                a, b = (known._replace(labels=a.labels), known._replace(labels=b.labels))
             in_a, in_b = bool(a.labels & own), bool(b.labels & own)
             value = either(a, b)
             if in_a != in_b:
@@ -137,11 +144,11 @@ class Memory:
         """Mark ``keys`` as a resumed launch would find them: as they were ``before`` the loop."""
         for key in keys:
             variable, now = self.variables[key], self.values.get(key, NOTHING)
-            start = before.get(key) or self.initial.get(key)
+            start = self._start(key, before)
             if variable.is_saved:
                 self.values[key] = now.tagged(label("read", key[1]))._replace(obj=UNKNOWN)
             elif start is None and variable.is_name:
-                self.values.pop(key, None)
+                self.values[key] = Value(label("unset", key), function=now.function)
             else:
                 start = start or NOTHING
                 self._note_start(key, start)
@@ -155,7 +162,7 @@ class Memory:
         for key in keys:
             if key in self.values and (key in before or not self.variables[key].is_saved):
                 now = self.values[key]
-                self.before_steps[key] = before.get(key) or self.initial.get(key)
+                self.before_steps[key] = self._start(key, before)
                 labels = faults(now.labels) | (now.labels & TIME) | VARIES | label("stepped", key)
                 self.values[key] = Value(labels, UNKNOWN, now.place, now.saved)
 
@@ -179,11 +186,19 @@ class Memory:
         for key, variable in self.variables.items():
             is_read = READ in self.uses.get(Label("carried", key), ())
             is_kept = is_read and variable.matters_unused and not variable.is_reset
+            is_kept &= key not in self.warm_ups
+            is_kept |= NEED in self.uses.get(Label("unset", key), ())
             if (is_kept or self._uses(key) - {READ}) and not self.is_harmless(key):
                 yield variable
 
     def _uses(self, key: Key) -> set[str]:
-        return {how for each in lost(key) for how in self.uses.get(each, ())}
+        return {how for each in lost(key) for how in self.uses.get(each, ())} - {NEED}
+
+    def _start(self, key: Key, before: Values) -> Value | None:
+        """Return what ``key`` holds before a loop, or None if it may have no value."""
+        start = before.get(key) or self.initial.get(key)
+        is_unset = start is not None and start.labels == label("unset", key)
+        return None if is_unset else start
 
     def _is_stored(self, name: Hashable) -> bool:
         return name in self.stored or ANY_NAME in self.stored

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 Function = ast.FunctionDef | ast.Lambda
@@ -89,11 +89,16 @@ class Sources:
         is_installed = code.co_filename.startswith((*_INSTALLED, "<frozen"))
         return package != "keepstep" and (package == self._package or not is_installed)
 
+    def is_own_module(self, module: ModuleType) -> bool:
+        file = vars(module).get("__file__")
+        is_own = isinstance(file, str) and not file.startswith(_INSTALLED)
+        return is_own and _package(vars(module)) != "keepstep"
+
     def frame(self, frame: FrameType, callee: Frame | None) -> Frame | None:
         code = frame.f_code
         if code.co_name in _COMPREHENSIONS or not self.is_own(code, frame.f_globals):
             return None
-        values = _variables(frame)
+        values = variables_of(frame)
         found = self._find(code, frame.f_globals, values)
         return found and Frame(*found, frame.f_lineno, values, callee)
 
@@ -129,6 +134,19 @@ class Sources:
         inside = ast.walk(path[-1]) if path and code.co_name == "<lambda>" else ()
         lambdas = [node for node in inside if isinstance(node, ast.Lambda) and node.lineno == line]
         return (lambdas[0], scope) if len(lambdas) == 1 else None
+
+
+def decides_a_loop(frame: FrameType) -> bool:
+    """Return whether ``frame`` is in a ``while`` test, or in one that guards a loop's ``break``."""
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    source = _parse(file, tuple(linecache.getlines(file, frame.f_globals)))
+    path = [block[at] for block, at in path_to(source.tree.body, line)] if source else []
+    tests = (x for x in path if isinstance(x, ast.While | ast.If) and spans(x.test, line))
+    if (last := next(tests, None)) is None:
+        return False
+    is_in_loop = any(isinstance(each, ast.While | ast.For) for each in path)
+    leaves = any(isinstance(x, ast.Break | ast.Return) for x in (*last.body, *last.orelse))
+    return isinstance(last, ast.While) or (is_in_loop and leaves)
 
 
 def spans(node: Located, line: int) -> bool:
@@ -198,7 +216,7 @@ def _parse(file: str, lines: tuple[str, ...]) -> Source | None:
     return None
 
 
-def _variables(frame: FrameType) -> Mapping[str, Any]:
+def variables_of(frame: FrameType) -> Mapping[str, Any]:
     """Return a frame's variables, and leave no reference to their values behind.
 
     Before Python 3.13, reading ``f_locals`` makes a snapshot that lives as long as the frame. It

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from abc import abstractmethod
 from functools import lru_cache
+from itertools import compress
 
 from keepstep.loop.script import live, words
 from keepstep.loop.script.iterators import Iterators
@@ -15,15 +16,18 @@ from keepstep.loop.script.values import (
     NOTHING,
     PROGRESS,
     STEP,
+    TIME,
     TURN,
     UNKNOWN,
     Closure,
+    Key,
     Labels,
     Value,
     faults,
 )
 
 _NUMBERS = PROGRESS | STEP | TURN
+_BETWEEN_STEPS = {"KeyboardInterrupt", "Preempted", "StopIteration", "SystemExit"}
 
 
 class Statements(Iterators):
@@ -64,9 +68,7 @@ class Statements(Iterators):
                 self.block(node.body)  # It may swallow an exception.
                 return not isinstance(node.body[-1], ast.Return | ast.Break | ast.Continue)
             case ast.Try():
-                self.handlers += bool(node.handlers)
-                self.block(node.body)
-                self.handlers -= bool(node.handlers)
+                self._try(node)
                 self._branches([node.orelse, *(x.body for x in node.handlers)], NONE, True)
                 return self.block(node.finalbody)
             case ast.Match():
@@ -83,6 +85,22 @@ class Statements(Iterators):
             case ast.Raise():
                 return False
         return True
+
+    def _try(self, node: ast.Try) -> None:
+        """Trace the body, and note the handlers after which a step may stay half done."""
+        handlers = [each for each in node.handlers if _swallows(each)]
+        sites = [self.site(each.body[0]) for each in handlers]
+        before, entered = self.catches, len(self.entered)
+        self.catches = before if self.loops else before + sites
+        self.handlers += bool(node.handlers)
+        self.block(node.body)
+        self.handlers -= bool(node.handlers)
+        self.catches = before
+        if not self.loops and any(each.kind == "tick" for each in self.entered[entered:]):
+            self.swallowed += ((site, None) for site in sites)
+        elif self.loops and self.loops[-1].kind == "tick" and len(self.loops) == 1:
+            ends = (isinstance(each.body[-1], ast.Break) for each in handlers)
+            self.swallowed += ((site, None) for site in compress(sites, ends))
 
     def _entered(self, node: ast.expr, value: Value) -> Value:
         """Return what ``with`` binds. A progress bar gives itself."""
@@ -119,7 +137,19 @@ class Statements(Iterators):
         ):
             return self.block(node.body if known else node.orelse)
         is_settled = not self.memory.varies(test.labels) or self._is_threshold(node.test)
-        return self._branches([node.body, node.orelse], test.labels, is_settled, _text(node.test))
+        written = len(self.memory.writes)
+        goes_on = self._branches(
+            [node.body, node.orelse], test.labels, is_settled, _text(node.test)
+        )
+        self._note_warm_up(node, self.memory.writes[written:])
+        return goes_on
+
+    def _note_warm_up(self, node: ast.If, written: list[Key]) -> None:
+        """Note a count that holds a timing back for the first steps. Each launch needs its own."""
+        match node.test:
+            case ast.Compare(ast.Name(name), [ast.Gt() | ast.GtE()], [ast.Constant()]) if written:
+                if self.memory.values.get(written[-1], NOTHING).labels >= TIME:
+                    self.memory.warm_ups.add(self.key_of(name))
 
     def _is_threshold(self, test: ast.expr) -> bool:
         """Return whether a condition stays true once it is, as ``epoch >= 5`` does."""
@@ -138,6 +168,7 @@ class Statements(Iterators):
         before, is_doubtful = memory.values, not test & _NUMBERS
         earlier, goes_on, later = None, False, NONE
         self.doubts += is_doubtful
+        self.guards += bool(test)
         for block in blocks:
             memory.values, self.control = dict(before), control | test
             self.conditions.append(when if earlier is None else None)
@@ -147,6 +178,7 @@ class Statements(Iterators):
                 memory.merge(earlier, (goes_on and not is_settled, ends and not is_settled), when)
             earlier, goes_on, later = memory.values, goes_on or ends, later | faults(self.control)
         self.doubts -= is_doubtful
+        self.guards -= bool(test)
         self.control = control | later if self.jumps > jumps else control
         return goes_on
 
@@ -163,6 +195,18 @@ class Statements(Iterators):
             self.use(LEAVE, NONE, node)
         else:
             self.jumps += 1
+
+
+def _swallows(handler: ast.ExceptHandler) -> bool:
+    """Return whether a handler lets the script go on after an error in a step's work."""
+    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    names = {ast.unparse(each).rpartition(".")[2] if each else "" for each in kinds}
+    last = handler.body[-1]
+    called = (
+        last.value.func if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call) else None
+    )
+    exits = called is not None and ast.unparse(called).rpartition(".")[2] in words.EXITS
+    return not (names <= _BETWEEN_STEPS or isinstance(last, ast.Raise) or exits)
 
 
 def _gives_again(source: ast.expr, target: ast.expr) -> bool:

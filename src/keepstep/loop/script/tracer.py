@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from keepstep.loop.script import live
 from keepstep.loop.script.findings import Count, OuterLoop
-from keepstep.loop.script.memory import LEAVE, READ, RECORD, SAVE, TRAIN, Memory, Variable
+from keepstep.loop.script.memory import LEAVE, NEED, READ, RECORD, SAVE, TRAIN, Memory, Variable
 from keepstep.loop.script.source import Located, Scope, Site, Sources
 from keepstep.loop.script.values import (
     CONTENT,
@@ -80,6 +80,12 @@ class Tracer(ABC):
         self.outer_loops: list[OuterLoop] = []
         self.counts: dict[ast.AST, Count] = {}
         self.entered: list[RunLoop] = []
+        self.guards = 0
+        """How many conditions that change from step to step the present code is under."""
+        self.catches: list[Site] = []
+        """The open ``try`` statements' handlers, around a loop, that let the script go on."""
+        self.swallowed: list[tuple[Site, RunLoop | None]] = []
+        """Handlers that end a loop in mid-step unnoticed. None stands for a ``tick`` loop."""
         self.is_after_block = self.has_arrived = False
         self.doubts = self.handlers = self.jumps = self.work = 0
         """Open branches that may never run; open ``try`` blocks; jumps passed; nodes traced."""
@@ -111,7 +117,9 @@ class Tracer(ABC):
     @contextmanager
     def under(self, labels: Labels) -> Iterator[None]:
         before, self.control = self.control, self.control | labels
+        self.guards += bool(labels)
         yield
+        self.guards -= bool(labels)
         self.control = before
 
     def key_of(self, name: str) -> Key:
@@ -133,6 +141,7 @@ class Tracer(ABC):
             value = value.without(lost(key))
         if own := value.labels & lost(key):
             self.note_use(READ, own, node)
+            self.note_use(NEED, NONE if self.guards or self.is_after_block else own, node)
         if value.place is not None:
             self.memory.names.setdefault(value.place, name)
         return self.memory.current(value)

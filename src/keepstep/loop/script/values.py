@@ -24,6 +24,7 @@ class Label(NamedTuple):
     - ``count``: a count that starts over.
     - ``lost``: a variable as an earlier step has left it.
     - ``carried``: the same, from an earlier turn of the outermost loop.
+    - ``unset``: the same, for a variable that has no value before the loop.
     - ``stepped``: a variable that a finished loop of steps has set.
     - ``stale``: a variable that replayed code has computed from a later state.
 
@@ -55,7 +56,7 @@ INDEX = label("index")
 """The variable of an ordinary loop."""
 TURN = label("turn")
 """Differs between the turns of a loop that stands in for ``run.epochs``."""
-FAULTS = ("count", "lost", "carried", "stepped", "stale")
+FAULTS = ("count", "lost", "carried", "unset", "stepped", "stale")
 HELD, TRAINED = 1, 2
 """For ``Value.saved``: checkpoints hold it; and it is or has tensors that training changes."""
 
@@ -71,6 +72,8 @@ class RunLoop:
     is_certain: bool
     """Whether this launch is known to get there."""
     length: int | None = None
+    is_wrapped: bool = False
+    """Whether it is drawn from through an iterator that is no progress bar."""
 
 
 class Closure(NamedTuple):
@@ -127,7 +130,7 @@ def faults(labels: Labels) -> Labels:
 
 def lost(key: Key) -> Labels:
     """Return the labels which say that ``key`` has its value from before a checkpoint."""
-    return frozenset([Label("lost", key), Label("carried", key)])
+    return frozenset([Label("lost", key), Label("carried", key), Label("unset", key)])
 
 
 def together(values: Iterable[Value]) -> Value:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -60,8 +60,18 @@ class TorchActivity(StepActivity):
     def export(self) -> tuple[bool | None, int | None]:
         return self._steps_show, self._fewest_updates
 
+    def carried_gradients(self) -> dict[str, list[int]]:
+        return self._watch.gradients.carried()
+
+    def expect_gradients(self, carried: Mapping[str, Sequence[int]]) -> None:
+        self._watch.gradients.expect(carried)
+
+    def watching(self, current_step: Callable[[], int]) -> AbstractContextManager[None]:
+        return self._watch.gradients.watching(current_step)
+
     def begin_loop(self, may_ask: bool) -> None:
         self._at_start, self._gradients = self._signs()
+        self._watch.gradients.begin_loop()
         if may_ask and self._steps_show is None:
             self._first_hash = self._hash(with_modules=not self._has_optimizers)
 

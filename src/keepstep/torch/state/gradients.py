@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,12 +18,14 @@ from keepstep.torch.dtensor import ShardSpec, is_sharded, local
 from keepstep.torch.state.in_place import can_overwrite
 from keepstep.torch.state.objects import State, kind_of
 from keepstep.torch.state.optimizers import parameters_of
+from keepstep.torch.state.zeroing import Zeroing, reporting_zero_grad
 
 
 class Gradients:
     """Tells pending gradients from those that an optimizer has used, and exports the pending ones.
 
-    Used gradients are not stored, as they would add a third to each save.
+    Used gradients would add a third to each save. They are stored only where the script does not
+    clear them before the next update.
     """
 
     def __init__(self, state: State) -> None:
@@ -32,6 +35,33 @@ class Gradients:
         """For each optimizer: the last step it was used in, a parameter, and its gradient then."""
         self._first: dict[int, tuple[int, int]] = {}
         """For each optimizer: the first step it was used in, and that gradient's version then."""
+        self._zeroing = {id(each): Zeroing(each) for each in self._optimizers.values()}
+        self._sees_zero_grad = False
+
+    def watching(self, current_step: Callable[[], int]) -> AbstractContextManager[None]:
+        """Return a context in which the calls of ``zero_grad`` are noted."""
+        self._sees_zero_grad = True
+        return reporting_zero_grad(lambda owner: self._zeroed(owner, current_step()))
+
+    def _zeroed(self, owner: Any, step: int) -> None:
+        """Note that ``zero_grad`` is called on a module or an optimizer, during ``step``."""
+        for key, zeroing in self._zeroing.items():
+            if key not in self._applied or self._applied[key][0] < step:
+                zeroing.zeroed_by[id(owner)] = weakref.ref(owner)
+
+    def begin_loop(self) -> None:
+        """Forget the calls of ``zero_grad`` before a loop, which its steps do not repeat."""
+        for zeroing in self._zeroing.values():
+            zeroing.zeroed_by.clear()
+
+    def carried(self) -> dict[str, list[int]]:
+        """Return the gradients that the script is known to carry over, for ``expect``."""
+        found = {name: self._zeroing[id(x)].carried for name, x in self._optimizers.items()}
+        return {name: sorted(indices) for name, indices in found.items() if indices}
+
+    def expect(self, carried: Mapping[str, Sequence[int]]) -> None:
+        for name, optimizer in self._optimizers.items():
+            self._zeroing[id(optimizer)].carried.update(carried.get(name, ()))
 
     def applied(self, optimizer: Optimizer, step: int) -> None:
         """Note that ``optimizer`` has just stepped, during ``step``."""
@@ -43,6 +73,8 @@ class Gradients:
         if cuda.holds(gradient) and cuda.is_capturing():  # No hook tells when a graph steps it.
             self._applied.pop(key, None)
             return
+        if (last := self._applied.get(key)) is None or last[0] != step:
+            self._zeroing[key].note_update(last is not None and last[2]() is gradient)
         self._applied[key] = step, parameter, weakref.ref(gradient)
         if self._first.get(key, (step,))[0] == step:
             self._first[key] = step, private.version(local(gradient))
@@ -52,15 +84,18 @@ class Gradients:
         for name, optimizer in self._optimizers.items():
             found = enumerate(parameters_of(optimizer))
             gradients = {index: p.grad for index, p in found if p.grad is not None}
+            pending = gradients
             if self._are_spent(optimizer, steps_done):
-                # Optimizers skip a parameter with no gradient, but not one whose gradient is zero.
-                dense = [index for index, grad in gradients.items() if not grad.is_sparse]
-                saved[name] = {"pending": {}, "spent": dense}
-            else:
-                saved[name] = {"pending": {i: local(g) for i, g in gradients.items()}, "spent": []}
-                specs = {i: ShardSpec.of(g).codes for i, g in gradients.items() if is_sharded(g)}
-                if specs:
-                    saved[name]["placements"] = specs
+                are_renewed = self._applied[id(optimizer)][1].grad is None
+                needed = self._zeroing[id(optimizer)].needed(are_renewed, self._sees_zero_grad)
+                pending = {
+                    i: gradients[i] for i in gradients if i in needed and not _is_zero(gradients[i])
+                }
+            # Optimizers skip a parameter with no gradient, but not one whose gradient is zero.
+            spent = [i for i, g in gradients.items() if not (i in pending or g.is_sparse)]
+            saved[name] = {"pending": {i: local(g) for i, g in pending.items()}, "spent": spent}
+            if specs := {i: ShardSpec.of(g).codes for i, g in pending.items() if is_sharded(g)}:
+                saved[name]["placements"] = specs
         return saved
 
     def _are_spent(self, optimizer: Optimizer, steps_done: int) -> bool:
@@ -76,6 +111,10 @@ class Gradients:
         if step != first or private.version(local(parameter.grad)) == version:
             return True
         return not any(local(p.grad).any() for p in parameters_of(optimizer) if p.grad is not None)
+
+
+def _is_zero(gradient: torch.Tensor) -> bool:
+    return not (gradient.is_sparse or local(gradient).count_nonzero())
 
 
 def restore_gradients(state: State, saved: Mapping[str, Mapping[str, Any]]) -> None:
