@@ -88,6 +88,10 @@ CAUGHT = {
         "while run.step < 3:\n    try:\n        learn(torch.ones(2))\n"
         "    except {}:\n        print('failed')\n        break\n    run.tick()"
     ),
+    "suppressed": (
+        "from contextlib import suppress\nwith suppress({}):  # print('failed')\n"
+        "    while run.step < 3:\n        learn(torch.ones(2))\n        run.tick()"
+    ),
     "held wrapper": (
         "try:\n    items = enumerate(run.batches(loader))\n    for _, x in items:\n"
         "        if learn(x) < 0: break\nexcept {}:\n    print('failed')"

@@ -10,6 +10,7 @@ from itertools import compress
 from keepstep.loop.script import live, words
 from keepstep.loop.script.iterators import Iterators
 from keepstep.loop.script.memory import LEAVE
+from keepstep.loop.script.source import Site
 from keepstep.loop.script.values import (
     HELD,
     NONE,
@@ -65,7 +66,9 @@ class Statements(Iterators):
                     value = Value(self.value(each.context_expr).labels)
                     if each.optional_vars is not None:
                         self.assign(each.optional_vars, self._entered(each.context_expr, value))
-                self.block(node.body)  # It may swallow an exception.
+                # It may swallow an exception.
+                swallows = any(_suppresses(each.context_expr) for each in node.items)
+                self._caught(node.body, [self.site(node)] * swallows)
                 return not isinstance(node.body[-1], ast.Return | ast.Break | ast.Continue)
             case ast.Try():
                 self._try(node)
@@ -90,17 +93,20 @@ class Statements(Iterators):
         """Trace the body, and note the handlers after which a step may stay half done."""
         handlers = [each for each in node.handlers if _swallows(each)]
         sites = [self.site(each.body[0]) for each in handlers]
-        before, entered = self.catches, len(self.entered)
-        self.catches = before if self.loops else before + sites
         self.handlers += bool(node.handlers)
-        self.block(node.body)
+        self._caught(node.body, sites)
         self.handlers -= bool(node.handlers)
-        self.catches = before
-        if not self.loops and any(each.kind == "tick" for each in self.entered[entered:]):
-            self.swallowed += ((site, None) for site in sites)
-        elif self.loops and self.loops[-1].kind == "tick" and len(self.loops) == 1:
+        if self.loops and self.loops[-1].kind == "tick" and len(self.loops) == 1:
             ends = (isinstance(each.body[-1], ast.Break) for each in handlers)
             self.swallowed += ((site, None) for site in compress(sites, ends))
+
+    def _caught(self, body: list[ast.stmt], handlers: list[Site]) -> None:
+        before, entered = self.catches, len(self.entered)
+        self.catches = before if self.loops else before + handlers
+        self.block(body)
+        self.catches = before
+        if not self.loops and any(each.kind == "tick" for each in self.entered[entered:]):
+            self.swallowed += ((site, None) for site in handlers)
 
     def _entered(self, node: ast.expr, value: Value) -> Value:
         """Return what ``with`` binds. A progress bar gives itself."""
@@ -197,15 +203,26 @@ class Statements(Iterators):
             self.jumps += 1
 
 
+def _suppresses(node: ast.expr) -> bool:
+    """Return whether a context manager lets the script go on after an error in a step's work."""
+    if not (isinstance(node, ast.Call) and _last_name(node.func) == "suppress"):
+        return False
+    return not set(map(_last_name, node.args)) <= _BETWEEN_STEPS
+
+
+def _last_name(node: ast.expr | None) -> str:
+    return ast.unparse(node).rpartition(".")[2] if node else ""
+
+
 def _swallows(handler: ast.ExceptHandler) -> bool:
     """Return whether a handler lets the script go on after an error in a step's work."""
     kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-    names = {ast.unparse(each).rpartition(".")[2] if each else "" for each in kinds}
+    names = set(map(_last_name, kinds))
     last = handler.body[-1]
     called = (
         last.value.func if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call) else None
     )
-    exits = called is not None and ast.unparse(called).rpartition(".")[2] in words.EXITS
+    exits = _last_name(called) in words.EXITS
     return not (names <= _BETWEEN_STEPS or isinstance(last, ast.Raise) or exits)
 
 
