@@ -337,10 +337,8 @@ def test_an_attached_trainer_can_be_sent_to_spawned_ranks(tmp_path):
     assert steps_in(tmp_path) == [2, 3]
 
 
-def test_a_strategy_that_shards_is_refused_by_name(tmp_path):
-    trainer = L.Trainer(strategy=strategies.ModelParallelStrategy(), **QUIET)
-    with pytest.raises(KeepstepError, match="does not support ModelParallelStrategy"):
-        attach(trainer, tmp_path)
+def test_a_strategy_that_is_not_served_is_refused_by_name(tmp_path):
+    trainer = L.Trainer(**QUIET)
     for kind in (strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.XLAStrategy):
         # These cannot be set up without their hardware.
         strategy = mock.patch.object(L.Trainer, "strategy", object.__new__(kind))

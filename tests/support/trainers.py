@@ -14,13 +14,14 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from keepstep import Every
+from keepstep import Every, checkpoints
 from tests.support import processes
 from tests.support.exactness import bits, seed_all
 from tests.support.ports import free_port
 
 SERVER = processes.Server(
     *("tests.support.lightning_scripts", "tests.support.transformers_scripts", "peft", "datasets"),
+    *("tests.support.sharded_scripts", "transformers.models.llama.modeling_llama"),
     # The frameworks import these only once they train, which would be in each launch.
     *("omegaconf", "torchdata.stateful_dataloader"),
 )
@@ -41,7 +42,9 @@ class Job:
 
     def attach(self, attach, trainer):
         if self.directory is not None:
-            attach(trainer, self.directory, **{"every": Every(steps=1), **self.settings})
+            self.attached = attach(
+                trainer, self.directory, **{"every": Every(steps=1), **self.settings}
+            )
 
     def point(self, *label):
         processes.tell("point", label)
@@ -85,19 +88,19 @@ def launch(script, options, directory=None, end_at=None, by=signal.SIGKILL, code
 
 
 def launch_ranks(
-    script, options, directory=None, end_at=None, by=signal.SIGKILL, ranks=2, **settings
+    script, options, directory=None, end_at=None, by=signal.SIGKILL, ranks=2, victim=0, **settings
 ):
-    """As torchrun would. A kill takes the first rank, and any other signal only the last."""
+    """As torchrun would. A kill takes the rank ``victim``, and any other signal only the last."""
     port = free_port()
-    target = 0 if by == signal.SIGKILL else ranks - 1
+    target = victim if by == signal.SIGKILL else ranks - 1
     jobs = [
         Job(directory, end_at if rank == target else None, by, settings, rank, ranks, port)
         for rank in range(ranks)
     ]
     children = [SERVER.start(_main, script, job, options) for job in jobs]
     try:
-        if children[0].finish().code != -signal.SIGKILL:
-            for child in children[1:]:
+        if children[victim].finish().code != -signal.SIGKILL:
+            for child in children[:victim] + children[victim + 1 :]:
                 child.finish()
     finally:  # Also after a time-out, or pytest would wait for them as it exits.
         for child in children:
@@ -126,6 +129,28 @@ def assert_exact(script, directory, stride=1, batches_a_step=1, **options):
     # Work is not redone from the start: that would be exact too, and useless.
     assert len(steps_of(launches)) <= len(steps_of([plain])) + batches_a_step * len(kills)
     assert steps_of(launches[-1:]) == []
+
+
+def assert_exact_in_shards(script, directory, ends=None, ranks=2, **options):
+    """Kill the ranks in turn: at each of ``ends``, or at every point. Return what they end with."""
+    plain = launch_ranks(script, options, ranks=ranks)
+    expected = [rank.result for rank in plain]
+    assert expected[0]["noise"] != expected[1]["noise"]
+    ends, repeated = ends or list(dict.fromkeys(plain[0].told("point"))), []
+    for number, end in enumerate(ends, 1):
+        victim = number % ranks
+        killed = launch_ranks(script, options, directory, end, ranks=ranks, victim=victim)[victim]
+        assert killed.code == -signal.SIGKILL, killed.told("error")
+        assert warnings_of([killed]) == []
+        repeated += steps_of([killed])
+    last = launch_ranks(script, options, directory, ranks=ranks)
+    assert [rank.result for rank in last] == expected
+    assert warnings_of(last) == [] and "resumed at step" in last[0].told("notice")[0]
+    most = len(steps_of(plain[:1])) + len(ends) * options.get("accumulate", 1)
+    assert len(repeated + steps_of(last[:1])) <= most
+    files = [each.name for each in checkpoints(directory)[-1].path.iterdir()]
+    assert all(f"model.rank-{rank}.safetensors" in files for rank in range(ranks)), files
+    return expected
 
 
 def assert_exact_on_ranks(script, directory, ends, ranks=2, **options):

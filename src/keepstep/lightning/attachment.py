@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -17,9 +17,9 @@ from keepstep.policy.intervals import Adaptive, Policy
 from keepstep.policy.retention import Last, Rule
 from keepstep.rundir.lookup import read_newest
 from keepstep.system.deadline import Deadline
-from keepstep.trainers.attach import Attachment, Patches, open_if_keepstep
+from keepstep.trainers.attach import Attached, Attachment, Method, Patches, open_if_keepstep
 
-_SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy"}
+_SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
 _REFUSED = {"DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"}
 """These inherit from supported strategies, but keep state that ``state_dict`` does not show."""
 
@@ -36,7 +36,11 @@ def attach(
     max_failed_saves: int = 5,
     staging_limit: int | str = "auto",
     frozen: bool = False,
-) -> None:
+    config: object = None,
+    init_from: str | os.PathLike[str] | None = None,
+    names: Mapping[str, str | None] | None = None,
+    trusted: bool = False,
+) -> Attached:
     """Make ``trainer.fit`` save to ``directory``, and resume from its newest good checkpoint.
 
     The arguments are those of ``Run``. A ``ckpt_path`` given to ``fit`` takes precedence in the
@@ -54,29 +58,49 @@ def attach(
         max_failed_saves=max_failed_saves,
         staging_limit=staging_limit,
         frozen=frozen,
+        config=config,
+        init_from=init_from,
+        names=names,
+        trusted=trusted,
     )
     kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
     if kinds & _REFUSED or not kinds & _SUPPORTED:
         raise KeepstepError(
-            f"keepstep does not support {type(trainer.strategy).__name__}: it needs the whole "
-            'state in each process. Use one device or strategy="ddp", or leave attach() out'
+            f"keepstep does not support {type(trainer.strategy).__name__}: no test has shown "
+            'that it resumes exactly. Use one device, strategy="ddp" or ModelParallelStrategy, '
+            "or leave attach() out"
         )
     # Unlike closures, these can be pickled with a trainer that spawns its ranks.
     Internals(trainer).route_runs(partial(_run, trainer, attachment))
-    trainer.fit = partial(_fit, trainer)
+    trainer.fit = partial(_fit, trainer, attachment.handle)
+    return attachment.handle
 
 
-def _fit(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _fit(trainer: Any, handle: Attached, /, *args: Any, **kwargs: Any) -> Any:
     """Replace ``trainer.fit``, and raise Ctrl-C as a KeyboardInterrupt outside Lightning's code.
 
     Lightning would catch a KeyboardInterrupt, and exit with 1.
     """
     try:
-        return type(trainer).fit(trainer, *args, **kwargs)
+        with Patches() as patches:
+            if hasattr(launcher := trainer.strategy.launcher, "get_extra_results"):
+                patches.wrap(launcher, "get_extra_results", partial(_send_stats, handle))
+                patches.wrap(launcher, "update_main_process_results", partial(_take_stats, handle))
+            return type(trainer).fit(trainer, *args, **kwargs)
     except Preempted as stop:
         if stop.cause != signal.SIGINT.name:
             raise
         raise preempted(signal.SIGINT, stop.step) from None
+
+
+def _send_stats(handle: Attached, results: Method, trainer: Any) -> Any:
+    """Add the stats to what rank 0 hands back to the process that has spawned it."""
+    return {**results(trainer), "keepstep": handle.stats}
+
+
+def _take_stats(handle: Attached, update: Method, trainer: Any, results: Any) -> None:
+    handle.follow(results.pop("keepstep").copy)
+    update(trainer, results)
 
 
 def _run(
@@ -91,11 +115,15 @@ def _run(
         except Interrupted as stop:
             raise Preempted(128 + signal.SIGINT, stop.step, stop.cause) from None
     with Patches() as patches:
-        patches.wrap(trainer.strategy, "load_checkpoint", _load_any)
+        patches.wrap(trainer.strategy, "load_checkpoint", partial(_load_any, internals, patches))
         return internals.run(model, ckpt_path, **options)
 
 
-def _load_any(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_any(
+    internals: Internals, patches: Patches, original: Method, path: Any, *args: Any, **kwargs: Any
+) -> Any:
     if (storage := open_if_keepstep(path)) is None:
         return original(path, *args, **kwargs)
-    return read_newest(storage, checkpoint_dict.read).checkpoint()
+    patches.enter_context(internals.plain_state_dicts())
+    sharded = internals.trainer if internals.is_sharded else None
+    return read_newest(storage, partial(checkpoint_dict.read, like=sharded)).checkpoint()

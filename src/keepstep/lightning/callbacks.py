@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from keepstep.lightning.private import Internals
+from keepstep.lightning.private import Internals, has_stopped_early
 from keepstep.objects.plain import without_objects
 from keepstep.torch.state.kinds import KINDS
 from keepstep.trainers.attach import Patches, skipped
@@ -58,4 +58,4 @@ class BuiltinCallbacks:
             self._internals.prepare_swa_end(averaging)
 
     def have_stopped_early(self) -> bool:
-        return any(each.stopping_reason.value for each in self._of_kind("EarlyStopping"))
+        return any(map(has_stopped_early, self._of_kind("EarlyStopping")))

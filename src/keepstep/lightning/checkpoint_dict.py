@@ -19,20 +19,26 @@ import torch
 from keepstep._log import warn
 from keepstep.errors import UnstorableError
 from keepstep.format import scalars
+from keepstep.format.decode import members
+from keepstep.format.encode import Node
 from keepstep.format.leaves import Leaves
-from keepstep.format.manifest import ObjectEntry
+from keepstep.format.manifest import Manifest, ObjectEntry
 from keepstep.format.secrets import MASK, masked
 from keepstep.format.trees import by_position
+from keepstep.interop.prefixes import align
 from keepstep.policy.retention import Best
 from keepstep.rundir.lookup import checked_best, read_newest
 from keepstep.rundir.reader import CheckpointReader
 from keepstep.snapshot.snapshot import EncodedState
 from keepstep.storage import open_storage
 from keepstep.storage.atomic_output import atomic_output, local_path
+from keepstep.torch import dtensor
 from keepstep.torch.copy.host import read_range
+from keepstep.torch.loading.shard_specs import ShardSpecs, like_counterparts, like_parameters
 from keepstep.torch.state import optimizers
 from keepstep.torch.state.objects import kind_of, stepped_by
 from keepstep.torch.state.tensors import TorchEncoder, read_value
+from keepstep.trainers.late import state_if_built
 from keepstep.trainers.session import check_framework
 
 FRAMEWORK = "lightning"
@@ -50,7 +56,7 @@ def optimizer_name(index: int) -> str:
 
 
 def encode(
-    checkpoint: dict[str, Any], module: torch.nn.Module, live: Sequence[Any]
+    checkpoint: dict[str, Any], module: torch.nn.Module, live: Sequence[Any], with_shards: bool
 ) -> EncodedState:
     """Encode ``checkpoint``, the dict that Lightning would pickle. ``live`` are its optimizers."""
     names = optimizers.first_names(optimizers.parameters_by_name({"model": module}))
@@ -65,7 +71,7 @@ def encode(
     trained = stepped_by(live)
     for name, (kind, class_name, content) in parts.items():
         encoder = TorchEncoder(leaves, leaves.new_file(name))
-        encoder.parameters = trained
+        encoder.parameters, encoder.takes_shards = trained, with_shards
         objects[name] = ObjectEntry(kind, class_name, encoder.encode(content, (name,)))
     return EncodedState(objects, (), leaves, read=read_range)
 
@@ -90,12 +96,35 @@ class Contents:
         return checkpoint
 
 
-def read(stored: CheckpointReader) -> Contents:
+def read(stored: CheckpointReader, like: Any = None) -> Contents:
+    """Read a checkpoint whole, or just the shards that the trainer ``like`` has on this rank."""
     check_framework(stored, FRAMEWORK)
     stored.check_files()
     trees = {name: entry.tree for name, entry in stored.manifest.objects.items()}
     model, trainer, named = trees.pop("model"), trees.pop("trainer"), list(trees.values())
-    return Contents(*read_value(stored, [model, trainer, named, list(map(by_position, named))]))
+    specs = None if like is None else _shard_specs(stored.manifest, named, like)
+    parts = [model, trainer, named, list(map(by_position, named))]
+    return Contents(*read_value(stored, parts, specs=specs))
+
+
+def _shard_specs(manifest: Manifest, of_optimizers: list[Node], trainer: Any) -> ShardSpecs:
+    module, objects = trainer.lightning_module, manifest.objects
+    dtensor.reshard([module])
+    parameters = optimizers.parameters_by_name({"model": module})
+    callbacks = {"callbacks": {each.state_key: state_if_built(each) for each in trainer.callbacks}}
+    weights = _under_saved_keys(objects["model"].tree, module.state_dict())
+    specs = like_counterparts(manifest, objects["trainer"].tree, callbacks, parameters.values())
+    specs |= like_counterparts(manifest, objects["model"].tree, weights, ())
+    for tree, optimizer in zip(of_optimizers, trainer.optimizers, strict=False):
+        state, owners = (members(tree) or {}).get("state"), dict[Any, Any]()
+        owners.update(enumerate(optimizers.parameters_of(optimizer)))
+        owners.update((f"model.{key}", each) for key, each in weights.items())
+        specs |= like_parameters(manifest, state, owners | parameters)
+    return specs
+
+
+def _under_saved_keys(tree: Node, live: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: live.get(ours) for key, ours in align(members(tree) or {}, live).items()}
 
 
 def export(

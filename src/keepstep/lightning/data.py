@@ -75,7 +75,7 @@ class FitLoaders(Patches):
         if has_work and len(places) == 1 and places[0] is not None:
             moved_by = self._loaders[0].draws - places[0]["place"]["taken"]
         if mid_epoch:
-            self._internals.resume_fetching(self._saved["fetching"], moved_by)
+            self._internals.resume_fetching(self._saved["fetching"], moved_by, self)
         self._saved = None
 
     def end_validation(self) -> None:

@@ -7,10 +7,12 @@ those hooks, so that a later fit with a higher limit continues as if it had neve
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from keepstep.engine.frontend import Progress
-from keepstep.format.decode import leaf_names
+from keepstep.format.decode import leaf_names, members
+from keepstep.interop.foreign.checkpoint import ForeignCheckpoint
 from keepstep.lightning import checkpoint_dict
 from keepstep.lightning.callbacks import BuiltinCallbacks
 from keepstep.lightning.data import FitLoaders
@@ -44,6 +46,7 @@ class Fit(Patches):
         super().__init__()
         self._internals = internals
         self._trainer = internals.trainer
+        self.is_sharded = internals.is_sharded
         self._given, self._superseded = _starting_point(internals, attachment, given, weights_only)
         self._restorer: Restorer | None = None
         """Set from reading a checkpoint until the fit is back at its position."""
@@ -55,14 +58,16 @@ class Fit(Patches):
         self._session = self.enter_context(Session(attachment, self))
         self._hook("join_ranks", self._open)
         self._hook("load_modules", self._load_modules)
+        self._hook("set_up", self._set_up)
         self._hook("signals", skipped)  # Its handlers save, and run collectives, inside a step.
         self._hook("stage", self._stage)
 
     # The Adapter protocol
 
     def encode_shared(self) -> EncodedState:
-        trainer, checkpoint = self._trainer, self._builtin.storable(self._internals.dump())
-        return checkpoint_dict.encode(checkpoint, trainer.lightning_module, trainer.optimizers)
+        module = state_of(self._trainer)["model"]
+        checkpoint = self._builtin.storable(self._internals.dump())
+        return checkpoint_dict.encode(checkpoint, module, self._trainer.optimizers, self.is_sharded)
 
     def model(self) -> Any:
         return self._trainer.lightning_module
@@ -81,12 +86,14 @@ class Fit(Patches):
             "stock": self._builtin.export(),
             "lottery": self._builtin.export_lottery(),
             "feeding": self._loaders.export(self._mid_epoch),
-            "rank": self._per_rank.export(self._steps_done(), accumulating),
+            "rank": self._per_rank.export(
+                self._steps_done(), accumulating, self._session.is_gathered
+            ),
         }
 
     def read(self, stored: CheckpointReader) -> None:
         restorer = Restorer(self._internals, stored, self._session.config)
-        if not self._session.ranks.rank:  # The ranks' own state is read only later.
+        if not (self._session.ranks.rank or self.is_sharded):  # The rank state is read only later.
             stored.verify(leaf_names(list(stored.manifest.ranks)))
         self._restorer = restorer
         self._mid_epoch = stored.manifest.summary.mid_epoch
@@ -108,16 +115,20 @@ class Fit(Patches):
             self._before_hooks = dict(session.saved["heads"])
             self._builtin.resume(self, session.saved["stock"])
 
+    def _set_up(self, set_up: Method, *args: Any) -> None:
+        set_up(*args)
+        trainer = self._trainer
+        self._session.read_settings(state_of(trainer))
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        kinds = {"optimizer": trainer.optimizers, "scheduler": schedulers}
+        parts = {f"{k}_{n}" if n else k: x for k, of in kinds.items() for n, x in enumerate(of)}
+        self._session.initialise({"model": trainer.lightning_module, **parts})
+
     def _load_modules(self, load: Method, path: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Load the module. A sharded strategy does so after ``_set_up``, and any other before."""
         self._per_rank = RankState(self._internals, self._session.extras.weights)
         callbacks = {each.state_key: each for each in self._trainer.callbacks}
         self._session.read_settings(callbacks)
-
-        def set_up(set_up: Method, *args: Any) -> None:
-            set_up(*args)
-            self._session.read_settings(state_of(self._trainer))
-
-        self._hook("set_up", set_up)
         self._hook("load_training", self._load_training)
         extras = self._session.extras
         extras.before_load({"model": self.model()})
@@ -282,17 +293,19 @@ def _starting_point(
 ) -> tuple[object, object]:
     """Return ``given`` and ``superseded`` for ``Session.open``. Both are None by default."""
 
-    def saved_step() -> Any:
-        checkpoint_io = internals.trainer.strategy.checkpoint_io
-        return checkpoint_io.load_checkpoint(given, weights_only=weights_only)["global_step"]
-
+    saved_step = partial(internals.step_in, given, weights_only)
     if not given:
-        return None, None
+        source = attachment.pending_init()
+        return source and source.resumable(checkpoint_dict.FRAMEWORK, _is_lightnings), None
     if internals.chose_by_itself(given):
         return None if attachment.takes_precedence(given, lambda: 0) else given, None
     if internals.is_last(given):
         return None if attachment.takes_precedence(given, saved_step) else given, None
     return (None, given) if attachment.takes_precedence(given) else (given, None)
+
+
+def _is_lightnings(checkpoint: ForeignCheckpoint) -> bool:
+    return {"loops", "optimizer_states"} <= (members(checkpoint.tree) or {}).keys()
 
 
 def _is_done(trainer: Any) -> bool:

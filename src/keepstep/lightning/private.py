@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from types import ModuleType
 from typing import Any
 
 from keepstep.torch.data.loader_hooks import swapped
-from keepstep.trainers.attach import check_names
+from keepstep.trainers.attach import Method, Patches, check_names
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TESTED = "2.6"
@@ -57,11 +58,16 @@ _NAMES = (
     "fit_loop.epoch_loop.val_loop._combined_loader",
     "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
     "fit_loop._data_fetcher",
-    "fit_loop._resuming_from_checkpoint",
+    "fit_loop.epoch_loop._restarting",
+    "fit_loop.epoch_loop.on_run_start",
     "fit_loop.on_iteration_done",
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop._should_accumulate",
     "fit_loop.epoch_loop._num_ready_batches_reached",
+)
+_STATE_DICT_METHODS = (
+    *("lightning_module_state_dict", "load_model_state_dict"),
+    *("optimizer_state", "load_optimizer_state_dict"),
 )
 _RESULT_STATE = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")
 
@@ -131,8 +137,40 @@ class Internals:
 
     # Checkpoints
 
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.trainer.strategy, self.package.strategies.ModelParallelStrategy)
+
+    @contextmanager
+    def plain_state_dicts(self) -> Iterator[None]:
+        """Have a sharded strategy save and load state dicts as one device does.
+
+        By itself it would gather them or copy them to the CPU, and load them only from its files.
+        """
+        strategy, base = self.trainer.strategy, self.package.strategies.Strategy
+
+        def with_optimizers(load_schedulers: Method) -> None:
+            self._connector.restore_optimizers()
+            load_schedulers()
+
+        with Patches() as patches:
+            if self.is_sharded:
+                for name in _STATE_DICT_METHODS:
+                    patches.replace(strategy, name, partial(getattr(base, name), strategy))
+                patches.wrap(self._connector, "restore_lr_schedulers", with_optimizers)
+            yield
+
     def dump(self) -> dict[str, Any]:
-        return dict(self._connector.dump_checkpoint(False))
+        with self.plain_state_dicts():
+            return dict(self._connector.dump_checkpoint(False))
+
+    def step_in(self, path: Any, weights_only: bool | None) -> int:
+        """Return the step of a checkpoint that Lightning has written."""
+        load = self.trainer.strategy.checkpoint_io.load_checkpoint
+        if "weights_only" in inspect.signature(load).parameters:  # Since Lightning 2.6.
+            load = partial(load, weights_only=weights_only)
+        file = os.path.join(path, "meta.pt") if os.path.isdir(path) else path
+        return int(load(file)["global_step"])
 
     def load_modules(
         self, checkpoint: dict[str, Any], where: str, attempt: Callable[[Callable[[], None]], None]
@@ -216,14 +254,21 @@ class Internals:
         cycle = {k: v for k, v in vars(iterator).items() if k in ("_idx", "_consumed")}
         return {"fetched": self._loop._data_fetcher.fetched, "cycle": cycle}
 
-    def resume_fetching(self, saved: dict[str, Any], moved_by: int) -> None:
+    def resume_fetching(self, saved: dict[str, Any], moved_by: int, patches: Patches) -> None:
         """Resume the epoch's pass. A new batch size has shifted its count by ``moved_by``."""
         progress, fetcher = self._epoch_loop.batch_progress.current, self._loop._data_fetcher
         progress.increment_by(moved_by)
         iter(fetcher)
         vars(self._loop._combined_loader._iterator).update(saved["cycle"])
         fetcher.fetched = saved["fetched"] + moved_by - progress.ready  # The loop adds it again.
-        self._loop._resuming_from_checkpoint = True  # Or the loop would begin another pass.
+        once = patches.enter_context(Patches())
+
+        def go_on(start: Method, *args: Any) -> None:
+            once.close()
+            with swapped(self._epoch_loop, _restarting=True):  # Or it would begin another pass.
+                start(*args)
+
+        once.wrap(self._epoch_loop, "on_run_start", go_on)
 
     # Lightning's own callbacks
 
@@ -297,6 +342,13 @@ def iterating_over(combined: Any, proxies: list[Any]) -> Iterator[None]:
 
     with swapped(combined, __class__=type(kind.__name__, (kind,), {"__iter__": iterate})):
         yield
+
+
+def has_stopped_early(callback: Any) -> bool:
+    """Whether an EarlyStopping has ended the fit. Lightning 2.5.0 does not record its reason."""
+    if hasattr(callback, "stopping_reason"):
+        return bool(callback.stopping_reason.value)
+    return bool(callback.stopped_epoch or callback.wait_count >= max(1, callback.patience))
 
 
 def metric_state(metric: Any) -> dict[str, Any]:

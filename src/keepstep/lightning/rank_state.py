@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchmetrics import Metric, MetricCollection
 
 from keepstep.lightning.private import Internals, metric_state
+from keepstep.torch import dtensor
 from keepstep.torch.state.gradients import Gradients, restore_gradients
 from keepstep.torch.state.small_state import TrainFlags
 from keepstep.trainers import ddp
@@ -21,6 +22,7 @@ from keepstep.trainers.session import Session
 
 def state_of(trainer: Any) -> dict[str, Any]:
     """Return the module, optimizers and schedulers, as a ``Run`` would be given them."""
+    dtensor.reshard([trainer.lightning_module])  # After validation, FSDP2 leaves it unsharded.
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     return {
         "model": trainer.lightning_module,
@@ -48,14 +50,14 @@ class RankState:
 
         closing.callback(register_optimizer_step_post_hook(stepped).remove)
 
-    def export(self, steps_done: int, accumulating: bool) -> dict[str, Any]:
+    def export(self, steps_done: int, accumulating: bool, is_gathered: bool) -> dict[str, Any]:
         return {
             "switches": self._train_flags.export(),
             # Gradients that were used more than a step ago count as still to be applied.
             "gradients": self._gradients.export(steps_done + 2 * accumulating),
             "logs": self._internals.export_logs(),
             "metrics": {name: metric_state(metric) for name, metric in self._metrics()},
-            "replica": ddp.export(self._module, self._trainer.model, self._trainer.global_rank),
+            "replica": ddp.export(self._module, self._trainer.model, is_gathered),
         }
 
     def restore(self, session: Session) -> None:
@@ -63,6 +65,10 @@ class RankState:
         # Copied, as metrics that shared their totals would each add to them at the first update.
         saved = apply_to_collection(saved, torch.Tensor, lambda x: x.to(device, copy=True))
         self._train_flags.restore(saved["switches"])
+        for each in saved["gradients"].values() if session.is_resharded else ():
+            if each["pending"]:
+                session.warn_inexact("the gradients that were still being accumulated are dropped")
+            each["pending"] = {}
         restore_gradients(state_of(self._trainer), saved["gradients"])
         self._internals.restore_logs(saved["logs"])
         for name, metric in self._metrics():

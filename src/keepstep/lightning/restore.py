@@ -28,6 +28,7 @@ from keepstep.torch.state.objects import content_hash
 from keepstep.trainers import pruning
 from keepstep.trainers.attach import Method, Patches, skipped
 from keepstep.trainers.late import state_if_built
+from keepstep.trainers.shards import local_parts
 
 _HINT = "To start another training from its weights, load them and give a new directory"
 
@@ -43,7 +44,8 @@ class Restorer:
         self._internals = internals
         self._trainer = internals.trainer
         self._stored = stored
-        self._contents = checkpoint_dict.read(stored)
+        if not internals.is_sharded:
+            self._contents = checkpoint_dict.read(stored)
         self._as_loaded: list[str] = []
         self.late: Collection[str] = ()
         """The objects that are known not to fit until the start hooks have run."""
@@ -51,7 +53,9 @@ class Restorer:
 
     def load_modules(self) -> None:
         trainer = self._trainer
-        with Patches() as patches:
+        if self._internals.is_sharded:  # Only the objects that are built by now tell which shards.
+            self._contents = checkpoint_dict.read(self._stored, like=trainer)
+        with self._internals.plain_state_dicts(), Patches() as patches:
             patches.wrap(trainer.strategy, "load_model_state_dict", self._load_model)
             for holder in self._holders():
                 patches.wrap(holder, "load_state_dict", partial(self._load_holder, holder))
@@ -64,7 +68,7 @@ class Restorer:
     def load_training(self, load: Callable[[], None]) -> None:
         is_late = any(name.startswith("optimizer") for name in self.late)
         self._is_partial |= is_late
-        with Patches() as patches:
+        with self._internals.plain_state_dicts(), Patches() as patches:
             loader = skipped if is_late else self._load_optimizers
             patches.wrap(self._trainer.strategy, "load_optimizer_state_dict", loader)
             for each in (config.scheduler for config in self._trainer.lr_scheduler_configs):
@@ -190,7 +194,7 @@ class Restorer:
 def _hash(holders: Iterable[Any]) -> str:
     """Hash the objects' states. A state that cannot be stored as it is equals no other."""
     try:
-        return content_hash(list(map(state_if_built, holders)))
+        return content_hash([local_parts(state_if_built(each)) for each in holders])
     except UnstorableError:
         return uuid.uuid4().hex
 

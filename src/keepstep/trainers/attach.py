@@ -10,7 +10,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -28,8 +28,27 @@ from keepstep.storage import open_storage
 from keepstep.storage.base import Storage
 from keepstep.storage.urls import is_url
 from keepstep.system.clock import Clock
+from keepstep.trainers.init_from import InitFrom
 
 Method = Callable[..., Any]
+
+
+class Attached:
+    """What ``attach`` returns."""
+
+    def __init__(self) -> None:
+        self._measure: Callable[[], dict[str, float]] = dict
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """What the current or the last training has measured, as ``Run.stats``."""
+        return self._measure()
+
+    def follow(self, measure: Callable[[], dict[str, float]]) -> None:
+        self._measure = measure
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Attached, ()  # A launch stays in its process.
 
 
 @dataclass(frozen=True)
@@ -44,13 +63,23 @@ class Attachment:
     settings: Settings
     frozen: bool
     """Whether the parameters that need no gradient are declared never to change."""
+    init_from: InitFrom | None
+    handle: Attached = field(default_factory=Attached)
 
     @classmethod
-    def checked(cls, directory: Any, frozen: Any, **settings: Any) -> Attachment:
+    def checked(
+        cls, directory: Any, frozen: Any, init_from: Any, names: Any, trusted: Any, **settings: Any
+    ) -> Attachment:
         if not isinstance(frozen, bool):
             raise argument_error("frozen", "True or False", frozen, of_type=True)
         storage = open_storage(directory)
-        return cls(storage, Settings.checked(cls.clock, config=None, **settings), frozen)
+        source = None if init_from is None else InitFrom(init_from, names, trusted)
+        return cls(storage, Settings.checked(cls.clock, **settings), frozen, source)
+
+    def pending_init(self) -> InitFrom | None:
+        """Return ``init_from``, if the run is to start from it."""
+        may_start = self.init_from is not None and self.settings.resume in ("auto", "never")
+        return self.init_from if may_start and not any(x.summary for x in self._tips()) else None
 
     def takes_precedence(self, given: object, newest_step: Callable[[], int] | None = None) -> bool:
         """Whether to resume from the run's own checkpoint, although the trainer was ``given`` one.
@@ -59,16 +88,20 @@ class Attachment:
         the newest checkpoint, ``newest_step`` returns the step of the framework's newest, and the
         later step wins.
         """
-        with storage_errors(f"could not read {self.storage.root}"):
-            tiers = [RunTip.of(self.storage)]
-        with suppress(OSError):  # The launch reports an unreachable mirror, and decides what to do.
-            tiers += map(RunTip.of, filter(None, [self.settings.mirror]))
+        tiers = self._tips()
         steps = [tier.summary.step for tier in tiers if tier.summary is not None]
         if not steps:
             return False
         if newest_step is not None:
             return max(steps) >= newest_step()
         return lineage.went_back(*tiers) == canonical_name(given)
+
+    def _tips(self) -> list[RunTip]:
+        with storage_errors(f"could not read {self.storage.root}"):
+            tiers = [RunTip.of(self.storage)]
+        with suppress(OSError):  # The launch reports an unreachable mirror, and decides what to do.
+            tiers += map(RunTip.of, filter(None, [self.settings.mirror]))
+        return tiers
 
 
 def canonical_name(given: object) -> str:
@@ -94,11 +127,14 @@ class Patches(ExitStack):
 
     def wrap(self, owner: Any, name: str, wrapper: Method) -> None:
         """Send calls of a method to ``wrapper``, with the original method as first argument."""
+        self.replace(owner, name, partial(wrapper, getattr(owner, name)))
+
+    def replace(self, owner: Any, name: str, method: Method) -> None:
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:
             self.callback(vars(owner).pop, name, None)
-        setattr(owner, name, partial(wrapper, getattr(owner, name)))
+        setattr(owner, name, method)
 
 
 def skipped(original: Method, *args: Any, **kwargs: Any) -> None:

@@ -17,14 +17,15 @@ _UNKNOWN = [[-1]]
 """For a checkpoint that lists no buckets. No wrapper has these, so the resume warns."""
 
 
-def export(module: torch.nn.Module, wrapped: Any, rank: int) -> dict[str, Any]:
+def export(module: torch.nn.Module, wrapped: Any, is_gathered: bool) -> dict[str, Any]:
     """Return this rank's DDP state. All ranks must call it.
 
-    ``wrapped`` is ``module`` as the framework calls it.
+    ``wrapped`` is ``module`` as the framework calls it. Only a rank whose state ``is_gathered``
+    needs its buffers here, as any other writes its own state dict.
     """
     syncs, wrapper = bool(getattr(wrapped, _SYNCS, True)), _ddp_in(wrapped)
     own = {"syncs": syncs, "buckets": None if wrapper is None else ddp.final_buckets(wrapper)}
-    if not rank or (syncs and getattr(wrapped, "broadcast_buffers", False)):
+    if not is_gathered or (syncs and getattr(wrapped, "broadcast_buffers", False)):
         return {**own, "buffers": {}}
     stored = module.state_dict().keys()
     return {**own, "buffers": {k: v for k, v in module.named_buffers() if k in stored}}

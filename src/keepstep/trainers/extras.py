@@ -17,7 +17,7 @@ from keepstep._log import WarnOnce, warn_for_all
 from keepstep.format.decode import members
 from keepstep.objects.capture import items_of
 from keepstep.snapshot.snapshot import EncodedState
-from keepstep.torch import private
+from keepstep.torch import dtensor, private
 from keepstep.torch.state.kinds import unwrapped
 from keepstep.torch.state.objects import State, addresses_of
 from keepstep.torch.state.small_state import TrainFlags
@@ -28,9 +28,12 @@ from keepstep.trainers.late import Stashes, outline, state_if_built
 
 
 class Reader(Protocol):
-    """Reads what ``ExtraState.export`` gave under a key, on this rank or on rank 0."""
+    """Reads what ``ExtraState.export`` gave under a key, on this rank or on rank 0.
 
-    def __call__(self, key: str, *, of_rank_zero: bool = False) -> Any: ...
+    Tensors are sharded as their counterparts in ``like`` are.
+    """
+
+    def __call__(self, key: str, *, of_rank_zero: bool = False, like: Any = None) -> Any: ...
 
 
 class ExtraState:
@@ -131,8 +134,9 @@ class ExtraState:
     def restore(self) -> None:
         assert self._attributes is not None
         self._attributes.restore(self._saved_attributes())
-        self.weights.restore(self._read("weights", of_rank_zero=True), self._warn_inexact)
-        self.weights.restore(self._read("statistics"), self._warn_inexact)
+        for key, is_shared in (("weights", True), ("statistics", False)):
+            saved = self._read(key, of_rank_zero=is_shared, like=self.weights.live())
+            self.weights.restore(saved, self._warn_inexact)
         outside.restore_parameters(self._objects(), self._read("parameters"))
         self.prune()
         self._flags.restore(self._read("flags"))
@@ -150,7 +154,7 @@ class ExtraState:
         self._attributes.warn_of_lost(self.weights.saved)
         self._saved_marks = {}
 
-    def export(self, shared: EncodedState, rank: int) -> dict[str, Any]:
+    def export(self, shared: EncodedState, is_gathered: bool) -> dict[str, Any]:
         """Return this rank's part. ``shared`` has the state dicts of the same checkpoint."""
         assert self._attributes is not None
         objects, model = self._objects(), self._model()
@@ -160,7 +164,7 @@ class ExtraState:
         if self._has_grown(shared, pruned) or pruned:
             self.late.add("model")
         # Another rank's tensors are sent to rank 0 by way of the CPU.
-        is_moved = rank and _device_of(model).type != "cpu"
+        is_moved = is_gathered and _device_of(model).type != "cpu"
         places = _tensor_places(attributes) if is_moved else ()
         return {
             "late": sorted(self.late),
@@ -168,15 +172,16 @@ class ExtraState:
             "on_device": [holder[key].device.type != "cpu" for holder, key in places],
             "marks": {label: _changed(mark, attributes) for label, mark in self.marks.items()},
             "copies": sorted(weights),
-            "weights": {} if rank else weights,
-            "statistics": self.weights.statistics(weights) if rank else {},
-            "pruned": {} if rank else pruned,
-            "parameters": outside.export_parameters(objects, with_optimizer_state=bool(rank)),
+            "weights": {} if is_gathered else weights,
+            "statistics": self.weights.statistics(weights) if is_gathered else {},
+            "pruned": {} if is_gathered else pruned,
+            "parameters": outside.export_parameters(objects, with_optimizer_state=is_gathered),
             "flags": self._flags.export() | self._outside_flags.export(),
         }
 
     def _model(self) -> torch.nn.Module:
         model: torch.nn.Module = unwrapped(self._objects()["model"])
+        dtensor.reshard([model])  # After validation, FSDP2 leaves whole parameters in their place.
         return model
 
     def _saved_attributes(self) -> Any:

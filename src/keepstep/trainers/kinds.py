@@ -32,8 +32,12 @@ _HANDLES = {
 """By package, the classes whose objects each launch makes for itself."""
 _SET_FROM_OUTSIDE = {"_output_capturing_hooks_installed"}
 """Transformers sets this on a model, beside hooks that no checkpoint holds."""
-_LAYERS = "transformers.models."
-"""What a model's layers change in themselves, such as rotary frequencies, is part of training."""
+_OF_MODELS = (
+    "transformers.models.",
+    "transformers.configuration_utils",
+    "transformers.generation.configuration_utils",
+)
+"""What changes in a model's layers, such as rotary frequencies, or in its configs is training's."""
 
 
 class TrainerKinds(TorchKinds):
@@ -89,7 +93,7 @@ def _is_handle(kind: type) -> bool:
 
 def _is_in(code: Any, packages: tuple[str, ...]) -> bool:
     module = code.__module__ or ""
-    return module.partition(".")[0] in packages and not module.startswith(_LAYERS)
+    return module.partition(".")[0] in packages and not module.startswith(_OF_MODELS)
 
 
 @cache

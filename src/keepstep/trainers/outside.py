@@ -20,7 +20,8 @@ from keepstep.format.checksums import digest
 from keepstep.objects.capture import items_of
 from keepstep.torch import private
 from keepstep.torch.copy.host import bytes_of, evenly_sampled, is_freed, is_packed
-from keepstep.torch.state.objects import State
+from keepstep.torch.dtensor import is_sharded, local, reshard
+from keepstep.torch.state.objects import State, addresses_of
 from keepstep.torch.state.optimizers import parameters_of
 from keepstep.torch.state.tensors import is_dense
 from keepstep.trainers.kinds import TrainerKinds
@@ -41,18 +42,21 @@ class _Group:
     owner: Any
     name: str
     saved_elsewhere: set[str]
-    has_module: bool
+    is_watched: bool
+    """Whether it is saved here once it has changed, as no attribute could hold it."""
     signature: Hashable = None
 
     def tensors(self) -> Tensors:
         found: Tensors = {}
         for path, part in parts_of(getattr(self.owner, self.name, None)):
             if isinstance(part, Module):
+                reshard([part])
                 found.update(part.named_parameters(path))
                 found.update(part.named_buffers(path))
             else:
                 found[path] = part
-        return {k: v for k, v in found.items() if k not in self.saved_elsewhere and is_dense(v)}
+        own = ((key, x) for key, x in found.items() if key not in self.saved_elsewhere)
+        return {key: tensor for key, tensor in own if is_dense(local(tensor))}
 
 
 class OutsideWeights:
@@ -78,7 +82,7 @@ class OutsideWeights:
         The tensors at the addresses ``elsewhere`` are saved already.
         """
         weights: dict[Any, list[torch.Tensor]] = defaultdict(list)
-        for parameter in filter(is_dense, model.parameters()):
+        for parameter in (each for each in model.parameters() if is_dense(local(each))):
             weights[parameter.shape].append(parameter)
         self._earlier, self._groups, self.modules = self._groups, {}, {}
         self._weights, seen = weights, set[int]()
@@ -91,11 +95,14 @@ class OutsideWeights:
                 seen.add(id(value))
                 modules = {f"{at}.{name}{path}": x for path, x in parts if isinstance(x, Module)}
                 self.modules |= modules
-                group = _Group(owner, name, set(), bool(modules))
-                tensors = group.tensors().items()
-                group.saved_elsewhere = {key for key, x in tensors if x.data_ptr() in elsewhere}
+                group = _Group(
+                    owner, name, set(), bool(modules) or any(is_sharded(x) for _, x in parts)
+                )
+                # An empty shard has no address, so the ranks could not agree on it.
+                plain = (each for each in group.tensors().items() if not is_sharded(each[1]))
+                group.saved_elsewhere = {key for key, x in plain if x.data_ptr() in elsewhere}
                 own = group.tensors().values()
-                if any(modules or tensor.shape in weights for tensor in own):
+                if any(group.is_watched or tensor.shape in weights for tensor in own):
                     group.signature = _signature(own)
                     self._groups[f"{at}.{name}"] = group
 
@@ -108,12 +115,15 @@ class OutsideWeights:
 
     def addresses(self) -> set[int]:
         groups = (self._groups[path] for path in self.saved & self._groups.keys())
-        return {tensor.data_ptr() for group in groups for tensor in group.tensors().values()}
+        return addresses_of([tensor for group in groups for tensor in group.tensors().values()])
+
+    def live(self) -> dict[str, Tensors]:
+        return {path: group.tensors() for path, group in self._groups.items()}
 
     def export(self) -> dict[str, Tensors]:
         saved = {}
         for path, group in self._groups.items():
-            tensors = group.tensors() if group.has_module or path in self.saved else {}
+            tensors = group.tensors() if group.is_watched or path in self.saved else {}
             if tensors and (path in self.saved or _signature(tensors.values()) != group.signature):
                 self.saved.add(path)
                 saved[path] = {key: tensor.detach() for key, tensor in tensors.items()}
@@ -143,11 +153,13 @@ class OutsideWeights:
 
     def _is_copy(self, tensor: torch.Tensor) -> bool:
         """Compare a few rounded elements, as the copy may have a lower precision."""
+        if is_sharded(tensor):  # The ranks must agree, and each sees other elements.
+            return tensor.shape in self._weights
 
         def rounded(each: torch.Tensor) -> list[float]:
             return _sample(each).bfloat16().tolist() if each.is_floating_point() else []
 
-        alike = self._weights.get(tensor.shape, ())
+        alike = [each for each in self._weights.get(tensor.shape, ()) if not is_sharded(each)]
         own = rounded(tensor) if alike else []
         return len(set(own)) > 1 and any(rounded(weight) == own for weight in alike)
 
@@ -215,7 +227,8 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 def _signature(tensors: Iterable[torch.Tensor]) -> Hashable:
     """Return a value that changes with the tensors. A write through ``.data`` shows in samples."""
     versions, samples = [], defaultdict(list)
-    for tensor in tensors:
-        versions.append(private.version(tensor))
+    for whole in tensors:
+        versions.append(private.version(whole))
+        tensor = local(whole)
         samples[tensor.device, tensor.dtype].append(_sample(tensor))
     return *versions, *(digest(bytes_of(torch.cat(each))) for each in samples.values())

@@ -15,13 +15,17 @@ from typing import Any, Protocol
 from keepstep._log import WarnOnce, as_rank, notice, warn, warn_for_all
 from keepstep.distributed.all_or_none import AllOrNone
 from keepstep.distributed.watchdog import CHECKPOINT
+from keepstep.engine.coordinators.base import Coordinator
 from keepstep.engine.coordinators.rank_zero import RankZero, follow_rank_zero
+from keepstep.engine.coordinators.sharded_voting import VotingSharded
 from keepstep.engine.frontend import Progress
 from keepstep.engine.metrics import MetricTracker, checked_metrics
 from keepstep.engine.start import start_launch
 from keepstep.errors import ArgumentError, KeepstepError
 from keepstep.format.config import Changes, plain_config
+from keepstep.format.encode import Node
 from keepstep.format.manifest import RUN_STEM
+from keepstep.format.source import Source
 from keepstep.loop.cursor import SkipProgress
 from keepstep.rundir.lookup import read_newest
 from keepstep.rundir.reader import CheckpointReader
@@ -34,17 +38,21 @@ from keepstep.torch.data.registry import LoaderRegistry
 from keepstep.torch.distributed.gloo import GlooCollective
 from keepstep.torch.hyperparameters.merge import Hyperparameters
 from keepstep.torch.hyperparameters.unrecorded import Unrecorded
+from keepstep.torch.loading.shard_specs import like_counterparts
 from keepstep.torch.rng import TorchRngSet
 from keepstep.torch.state.environment import environment, environment_changes
 from keepstep.torch.state.frozen import static_leaves
 from keepstep.torch.state.objects import State
 from keepstep.torch.state.tensors import TorchEncoder, read_value
+from keepstep.trainers import shards
 from keepstep.trainers.attach import Attachment, canonical_name, open_if_keepstep
 from keepstep.trainers.extras import ExtraState
+from keepstep.trainers.init_from import writer_of
 from keepstep.trainers.late import built
 from keepstep.trainers.loader import TrackedLoader
 
 _RANK_TIMEOUT = 1800.0
+_MESH = "the device mesh"
 _finished_here: set[tuple[int, str]] = set()
 
 
@@ -56,6 +64,8 @@ class Adapter(Protocol):
     """Whether the adapter chooses which settings to record, so that they may vary by release."""
     packages: tuple[str, ...]
     """The packages whose attributes are the framework's bookkeeping, and are not watched."""
+    is_sharded: bool
+    """Whether each rank holds only a share of the state, and so must write that itself."""
 
     def encode_shared(self) -> EncodedState:
         """Encode the state that ranks share. All are asked, as hooks may run collectives."""
@@ -123,12 +133,13 @@ class Session(ExitStack, TorchFrontend):
         ``given`` is the checkpoint that the user named. If an earlier launch has already gone back
         to it, it comes as ``superseded`` instead, and is only warned about.
         """
-        self._collective = GlooCollective(_RANK_TIMEOUT, CHECKPOINT) if world_size > 1 else None
-        if self._collective is not None:
-            self.callback(self._collective.close)
+        self._collective = self._connect() if world_size > 1 else None
         self.ranks = AllOrNone(self._collective)
         self.enter_context(as_rank(self.ranks.rank))
-        self.config = plain_config(config)
+        self.is_gathered = bool(self.ranks.rank) and not self._adapter.is_sharded
+        """Whether this rank writes nothing, and sends its own state to rank 0."""
+        configs = plain_config(config), self._attachment.settings.config
+        self.config = {k: v for each in configs for k, v in (each or {}).items()} or None
         self._start_launch(given)
         if superseded is not None and canonical_name(superseded) != self._attachment.storage.root:
             warn_for_all(
@@ -154,6 +165,20 @@ class Session(ExitStack, TorchFrontend):
     def read_settings(self, state: State) -> None:
         """Record the hyperparameters of ``state``, before any checkpoint is loaded into it."""
         self._hyperparameters.read(built(state))
+
+    def initialise(self, state: State) -> None:
+        """Load ``init_from`` into ``state``, if the launch has nothing else to start from."""
+        source = self._attachment.init_from
+        if source is not None and self.stored is None and not self._loads_given:
+            lost: list[str] = []
+            self.ranks.run(lambda: lost.append(source.load(built(state))))
+            warn_for_all(f"this resume is not exact: {lost[0]}")
+
+    @property
+    def is_resharded(self) -> bool:
+        """Whether this rank holds other shards than the rank whose state it has been given."""
+        then, now = self._rank_state["environment"], self._environment()
+        return bool(then.get(_MESH, "none") != now[_MESH])
 
     def track(self, name: str, loader: Any, reads_ahead: int = 0) -> TrackedLoader:
         """Return the proxy for ``loader``. ``name`` must identify the loader in each launch."""
@@ -195,7 +220,10 @@ class Session(ExitStack, TorchFrontend):
 
     def score_last(self, metrics: Mapping[str, Any]) -> None:
         """Add metrics that were logged after the last boundary to its checkpoint."""
-        if numbers := self._wanted(metrics, complete=False):
+        numbers = self._wanted(metrics, complete=False)
+        if self._adapter.is_sharded:  # All ranks write the checkpoint again, or none does.
+            numbers = self.ranks.broadcast(lambda: numbers)
+        if numbers:
             self.launch.rescore(numbers)
 
     def _wanted(self, metrics: Mapping[str, Any], complete: bool) -> dict[str, float]:
@@ -238,12 +266,25 @@ class Session(ExitStack, TorchFrontend):
             resume = "never" if settings.resume == "never" else "auto"
             settings = replace(settings, resume=resume, went_back=canonical_name(given))
             follow_rank_zero(self.ranks, partial(self._read_given, given), self._read)
-        coordinator = RankZero(self._collective) if self._collective else None
+        coordinator = self._coordinator()
         self.launch = start_launch(
             attachment.storage, settings, attachment.clock, self, coordinator
         )
         self.push(self._close_launch)
+        attachment.handle.follow(self.launch.stats)
         self.is_deliberate_resume = self._loads_given or self.launch.follows_a_clean_exit
+
+    def _connect(self) -> GlooCollective:
+        collective = GlooCollective(_RANK_TIMEOUT, CHECKPOINT)
+        self.callback(collective.close)
+        return collective
+
+    def _coordinator(self) -> Coordinator | None:
+        if self._collective is None:
+            return None
+        if self._adapter.is_sharded:
+            return VotingSharded(self._collective, self._connect(), _RANK_TIMEOUT)
+        return RankZero(self._collective)
 
     def _read_given(self, given: object) -> CheckpointReader | None:
         if (own := open_if_keepstep(given)) is not None:
@@ -252,6 +293,12 @@ class Session(ExitStack, TorchFrontend):
 
     def _read(self, stored: CheckpointReader) -> None:
         check_framework(stored, self._adapter.framework)
+        rank, size = self.ranks.rank, self.ranks.size
+        if self._adapter.is_sharded:
+            stored = stored.for_rank(rank, size)
+            shards.verify_share(stored, rank, size)
+        elif stored.manifest.job is not None:
+            stored = stored.for_rank(rank, 1)
         self._adapter.read(stored)
         self.stored = self.rng.devices.stored = stored
 
@@ -262,19 +309,21 @@ class Session(ExitStack, TorchFrontend):
         self._rank_state = read_value(stored, part)
         self._rank_state |= read_value(stored, of_loaders, to_device=self.rng.devices)
         self.saved = self._rank_state["trainer"]
-        if rank >= len(parts):  # Two ranks must not draw the same numbers.
+        if rank >= stored.manifest.world_size:  # Two ranks must not draw the same numbers.
             self._rank_state["rng"] = {}
         self.changes = Changes(
             stored.manifest.summary.config, self.config, shared=self._adapter.chooses_config
         )
 
-    def _read_extra(self, key: str, *, of_rank_zero: bool = False) -> Any:
+    def _read_extra(self, key: str, *, of_rank_zero: bool = False, like: Any = None) -> Any:
         """Read anew at each call, as training changes the result in place. It may be empty."""
         if self.stored is None:
             return {}
         parts = self.stored.manifest.ranks
         tree = parts[0 if of_rank_zero else self.ranks.rank % len(parts)].get("extras", {})
-        return read_value(self.stored, tree.get(key, {}), to_device=self.rng.devices)
+        node = tree.get(key, {})
+        specs = None if like is None else like_counterparts(self.stored.manifest, node, like, ())
+        return read_value(self.stored, node, to_device=self.rng.devices, specs=specs)
 
     def _announce(self, stored: CheckpointReader, at: Progress, has_work: bool) -> None:
         place = f"in epoch {at.epoch}" if at.mid_epoch else f"before epoch {at.epoch}"
@@ -292,7 +341,9 @@ class Session(ExitStack, TorchFrontend):
             self.warn_inexact(change)
 
     def _environment(self) -> dict[str, Any]:
-        return {**environment(self.rng.devices), "the number of ranks": self.ranks.size}
+        mesh = shards.mesh_of(self._adapter.model()) if self._adapter.is_sharded else None
+        of_job = {"the number of ranks": self.ranks.size, _MESH: mesh or "none"}
+        return environment(self.rng.devices) | of_job
 
     def _progress(self, total: int) -> SkipProgress:
         step = self.stored.manifest.summary.step if self.stored else 0
@@ -312,15 +363,19 @@ class Session(ExitStack, TorchFrontend):
         }
         with self.rng.preserved():  # Hooks that run only for a save must not change the RNGs.
             encoded = self._adapter.encode_shared()
-        part["extras"] = self.extras.export(encoded, self.ranks.rank)
-        stem = encoded.leaves.new_file(RUN_STEM)
-        encoder = TorchEncoder(encoded.leaves, stem, shared=True)
-        encoder.devices = self.rng.devices
-        parts = enumerate(self._collective.gather_objects(part) if self._collective else [part])
-        trees = tuple(encoder.encode(part, (f"rank {rank}",)) for rank, part in parts)
+        part["extras"] = self.extras.export(encoded, self.is_gathered)
+        trees = self._encode_ranks(part, encoded)
         state = {"model": self._adapter.model()}
         resting = partial(static_leaves, self._attachment.frozen, state, encoded.leaves)
         return replace(encoded, ranks=trees, static_leaves=resting)
+
+    def _encode_ranks(self, own: dict[str, Any], encoded: EncodedState) -> tuple[Node, ...]:
+        encoder = TorchEncoder(encoded.leaves, encoded.leaves.new_file(RUN_STEM), shared=True)
+        encoder.devices, encoder.takes_shards = self.rng.devices, self._adapter.is_sharded
+        if self._adapter.is_sharded:  # The shards of a tensor must have one name on all ranks.
+            return (encoder.encode(own, ("rank",)),)
+        parts = self._collective.gather_objects(own) if self._collective else [own]
+        return tuple(encoder.encode(part, (f"rank {rank}",)) for rank, part in enumerate(parts))
 
     def _release_loaders(self) -> None:
         while self._loaders:
@@ -332,12 +387,10 @@ class Session(ExitStack, TorchFrontend):
         self.launch.close(self._step, error)
 
 
-def check_framework(stored: CheckpointReader, framework: str) -> None:
-    part = stored.manifest.ranks[0] if stored.manifest.ranks else {}
-    writer = part.get("framework") if isinstance(part, dict) else None
-    if writer != framework:
+def check_framework(stored: Source, framework: str) -> None:
+    if (writer := writer_of(stored)) != framework:
         by = f"keepstep.{writer}" if writer else "Run, or by another part of keepstep"
         raise KeepstepError(
             f"{stored.where} was written by {by}, and not by keepstep.{framework}. "
-            "To start from its weights, load them into the model and give a new directory"
+            "To start from its weights, give it as init_from=, with a new directory"
         )

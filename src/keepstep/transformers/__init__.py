@@ -8,6 +8,6 @@ from keepstep._extras import require as _require
 _require("transformers")
 
 from keepstep.transformers.attachment import attach
-from keepstep.transformers.pretrained import export
+from keepstep.transformers.folder import export
 
 __all__ = ["attach", "export"]

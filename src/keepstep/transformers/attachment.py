@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from keepstep._arguments import argument_error
 from keepstep.errors import KeepstepError
+from keepstep.interop.foreign.checkpoint import ForeignCheckpoint
 from keepstep.policy.intervals import Adaptive, Policy
 from keepstep.policy.retention import Last, Rule
 from keepstep.system.deadline import Deadline
-from keepstep.trainers.attach import Attachment, Patches, open_if_keepstep
-from keepstep.transformers import pretrained, private
+from keepstep.trainers.attach import Attached, Attachment, Patches, open_if_keepstep
+from keepstep.transformers import pretrained, private, strategies
 from keepstep.transformers.train import Training
 
 
@@ -29,7 +30,11 @@ def attach(
     max_failed_saves: int = 5,
     staging_limit: int | str = "auto",
     frozen: bool = False,
-) -> None:
+    config: object = None,
+    init_from: str | os.PathLike[str] | None = None,
+    names: Mapping[str, str | None] | None = None,
+    trusted: bool = False,
+) -> Attached:
     """Make ``trainer.train`` save to ``directory``, and resume from its newest good checkpoint.
 
     The arguments are those of ``Run``. A ``resume_from_checkpoint`` given to ``train`` takes
@@ -47,30 +52,22 @@ def attach(
         max_failed_saves=max_failed_saves,
         staging_limit=staging_limit,
         frozen=frozen,
+        config=config,
+        init_from=init_from,
+        names=names,
+        trusted=trusted,
     )
     private.check(trainer)
-    if strategy := _unsupported_strategy(trainer):
-        raise KeepstepError(
-            f"keepstep does not support {strategy}: it needs the whole state in each process. "
-            "Use one device or DDP, or leave attach() out"
-        )
+    strategies.check(trainer)
     earlier = trainer.train
     train = earlier.train if isinstance(earlier, _Train) else earlier
     trainer.train = _Train(trainer, train, attachment)
+    return attachment.handle
 
 
-def _unsupported_strategy(trainer: Any) -> str | None:
-    kind = trainer.accelerator.distributed_type.value
-    if kind != "NO" and not kind.startswith("MULTI_"):
-        return {"DEEPSPEED": "DeepSpeed"}.get(kind, str(kind))
-    parallel = getattr(trainer.accelerator, "parallelism_config", None)
-    found = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
-        "tensor, context or sequence parallelism": trainer.is_distributed_loading_by_transformers
-        or (parallel is not None and parallel.total_size != parallel.dp_replicate_size),
-    }
-    return next((name for name, is_used in found.items() if is_used), None)
+def _is_the_trainers(checkpoint: ForeignCheckpoint) -> bool:
+    files = ("trainer_state.json", "scheduler.pt")
+    return all(os.path.isfile(os.path.join(checkpoint.where, name)) for name in files)
 
 
 class _Train:
@@ -94,11 +91,14 @@ class _Train:
         else:
             own = given if open_if_keepstep(given) else None
             trainer_loads = own is None
-        if not trainer_loads:
-            if args:
-                args = (None, *args[1:])
-            else:
-                kwargs["resume_from_checkpoint"] = None
+        path = given if trainer_loads else None
+        if not (path or own) and (source := attachment.pending_init()):
+            found = source.resumable(pretrained.FRAMEWORK, _is_the_trainers)
+            path, own = (None, found) if open_if_keepstep(found) else (found, None)
+        if args:
+            args = (path, *args[1:])
+        elif path is not given:
+            kwargs["resume_from_checkpoint"] = path
 
         # auto_find_batch_size calls this again for each size that it tries.
         def loop(original: Callable[..., Any], batch_size: int, **options: Any) -> Any:

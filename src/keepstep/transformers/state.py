@@ -17,6 +17,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from keepstep.objects.kinds import is_stateful
+from keepstep.torch import dtensor
 from keepstep.torch.state import optimizers
 from keepstep.torch.state.kinds import KINDS
 from keepstep.torch.state.objects import content_hash
@@ -38,6 +39,7 @@ _RESTORED = (
 
 
 def plain_model(trainer: Any) -> Any:
+    dtensor.reshard([trainer.model])  # After evaluation, FSDP2 leaves whole parameters in it.
     return trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
 
 
@@ -58,7 +60,9 @@ def state_of(trainer: Any) -> dict[str, Any]:
 def objects_of(trainer: Any) -> dict[str, Any]:
     """Return the objects in whose attributes the script may keep state."""
     found = {
-        "model": plain_model(trainer),
+        "model": (model := plain_model(trainer)),
+        "config": getattr(model, "config", None),
+        "generation config": getattr(model, "generation_config", None),
         "optimizer": _plain_optimizer(trainer),
         "scheduler": trainer.lr_scheduler,
         "trainer": trainer,
@@ -106,7 +110,7 @@ def sample_of_base(trainer: Any) -> str | None:
         return None
     saved = set(map(id, state_of(trainer)["model"].parameters()))
     frozen = [p for p in model.parameters() if id(p) not in saved and not (is_lazy(p) or p.is_meta)]
-    plain = (p.data for p in frozen if type(p.data) is torch.Tensor)
+    plain = (x for x in (dtensor.local(p.data) for p in frozen) if type(x) is torch.Tensor)
     return content_hash([tensor.reshape(-1)[:_SAMPLED].cpu() for tensor in plain])
 
 
@@ -167,7 +171,7 @@ def export_records(trainer: Any) -> dict[str, Any]:
         "state": state,
         "log_history": history,
         "callbacks": {key: each.state().get("attributes", {}) for key, each in callbacks(trainer)},
-        "totals": {name: getattr(trainer, name) for name in private.TOTALS},
+        "totals": private.totals(trainer),
     }
 
 

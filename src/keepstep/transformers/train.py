@@ -20,7 +20,7 @@ from keepstep.torch.state.small_state import TrainFlags
 from keepstep.trainers import ddp
 from keepstep.trainers.attach import Attachment, Method, Patches, skipped
 from keepstep.trainers.session import Session
-from keepstep.transformers import pretrained, private
+from keepstep.transformers import pretrained, private, strategies
 from keepstep.transformers.data import Loader
 from keepstep.transformers.restore import Restorer
 from keepstep.transformers.state import (
@@ -57,6 +57,7 @@ _CONFIG = (
     "label_smoothing_factor",
     "neftune_noise_alpha",
 )
+_INITIALISED = ("model", "optimizer", "scheduler")
 _RATE = "learning_rate"
 _SKIPPED = "steps_trained_in_current_epoch"
 _NOT_A_PATH = "keepstep"
@@ -75,6 +76,8 @@ class Training(Patches):
     ) -> None:
         super().__init__()
         self._trainer = trainer
+        self.is_sharded = strategies.is_sharded(trainer)
+        self._recipe = pretrained.Recipe()
         self._given, self._superseded = given, superseded
         self._stored: CheckpointReader | None = None
         """The checkpoint being resumed. None once the training is back at its position."""
@@ -118,10 +121,10 @@ class Training(Patches):
     # The Adapter protocol
 
     def encode_shared(self) -> EncodedState:
-        recipe = pretrained.recipe(plain_model(self._trainer), self._texts)
-        if best := pretrained.best_rule(self._trainer.args):
-            recipe["best"] = best.metric, best.mode
-        return encode({**state_of(self._trainer), pretrained.RECIPE: recipe})
+        state = state_of(self._trainer)
+        if not self._session.is_gathered:
+            state[pretrained.RECIPE] = self._recipe.of(self._trainer)
+        return encode(state, with_shards=self.is_sharded)
 
     def model(self) -> Any:
         return self._trainer.model
@@ -141,13 +144,13 @@ class Training(Patches):
             "records": export_records(trainer),
             "switches": self._train_flags.export(),
             "base": self._base,
-            "replica": ddp.export(model, trainer.model_wrapped, self._session.ranks.rank),
+            "replica": ddp.export(model, trainer.model_wrapped, self._session.is_gathered),
             "loader": self._loader.export() if self._loader and self._mid_epoch else None,
         }
 
     def read(self, stored: CheckpointReader) -> None:
         # The optimizer does not exist yet, so the bytes are read again once it does.
-        if not self._session.ranks.rank:
+        if not (self._session.ranks.rank or self.is_sharded):
             stored.verify()
         self._stored = stored
 
@@ -191,15 +194,15 @@ class Training(Patches):
         prepared = prepare(*args, **kwargs)
         state, model = state_of(trainer), plain_model(trainer)
         session.read_settings(state)
+        session.initialise({name: x for name, x in state.items() if name in _INITIALISED})
         self._train_flags = TrainFlags({"model": model})
         self._base = sample_of_base(trainer)
-        self._texts = pretrained.texts(model)
         session.extras.before_load(state)
         if self._stored is not None:
             self._restorer = Restorer(trainer, session, self._stored)
             with session.extras.first_load():
                 self._restorer.load()
-            if session.saved["base"] != self._base:
+            if session.saved["base"] != self._base and not session.is_resharded:
                 session.warn_inexact(
                     "the frozen base model is not the one the adapters were trained on"
                 )
@@ -281,7 +284,7 @@ class Training(Patches):
                 epoch.wrap(trainer, private.HOOKS["load_rng"], skipped)
             elif self._epoch == options["epochs_trained"] and options[_SKIPPED]:
                 loader.skip(options[_SKIPPED], self._epoch)
-            epoch.wrap(trainer, private.HOOKS["skip_batches"], lambda _, same, count: same)
+            epoch.wrap(*private.batch_skipper(trainer), lambda _, same, count: same)
             options["train_dataloader"] = epoch.enter_context(loader.tracked())
             session.launch.between_steps()
             run(**options)

@@ -10,6 +10,9 @@ from keepstep.distributed.collective import AllGather
 from keepstep.engine.coordinators.base import Coordinator, Vote
 from keepstep.engine.frontend import Progress
 
+_REASONS = (None, "interval", "milestone", "request", "end")
+"""Where the ranks want a save for different reasons, the later one counts."""
+
 
 class VotingCoordinator(Coordinator):
     """Has all ranks do what any of them wants. Subclasses decide who writes what."""
@@ -23,11 +26,11 @@ class VotingCoordinator(Coordinator):
         return step >= self._next_vote
 
     def vote(self, at: Progress, own: Vote, after_step: bool) -> Vote:
-        numbers = [own.signal, int(own.stop), int(own.save is not None), own.lease]
-        signals, stops, saves, leases = zip(*self._all_gather(numbers), strict=True)
+        numbers = [own.signal, int(own.stop), _REASONS.index(own.save), int(own.retry), own.lease]
+        signals, stops, saves, retries, leases = zip(*self._all_gather(numbers), strict=True)
         # A save changes each rank's timings, and so makes its ``lease`` out of date.
         self._next_vote = at.step + (1 if any(saves) else min(leases))
-        return Vote(any(stops), (own.save or "interval") if any(saves) else None, max(signals))
+        return Vote(any(stops), _REASONS[max(saves)], max(signals), any(retries))
 
     def close(self, error: BaseException | None, has_stopped: bool) -> None:
         if has_stopped:
