@@ -1,6 +1,7 @@
 """State that Lightning's own checkpoint leaves out: attributes, and what start hooks build."""
 
 import copy
+import time
 from collections import deque
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.loggers import CSVLogger
+from omegaconf import OmegaConf
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 from torch.utils.data import DataLoader
@@ -192,6 +194,79 @@ class BuildsLate(scripts.Net):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
+class Deepens(Net):
+    """It gains a layer in each epoch's start hook, and other parts in its steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.gate, self.gains = nn.Sequential(), None, nn.ParameterList()
+
+    def on_train_epoch_start(self):
+        self.blocks.append(block := nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        self.trainer.optimizers[0].add_param_group({"params": block.parameters()})
+
+    def on_train_batch_start(self, batch, index):
+        if self.global_step == 1:
+            self.gate = nn.TransformerEncoderLayer(4, 2, 4)
+            self.register_buffer("center", batch.mean(0))
+            self.gains.append(nn.Parameter(torch.ones(4)))
+            new = [*self.gate.parameters(), *self.gains]
+            self.trainer.optimizers[0].add_param_group({"params": new})
+        elif self.global_step == 4:
+            self.blocks.append(nn.Dropout(0.2))
+            self.head = nn.Sequential(self.head, nn.Tanh())
+
+    def forward(self, x):
+        y = self.blocks(super().forward(x))
+        return y if self.gate is None else self.gate(y - self.center) * self.gains[0]
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+class Anneals(Net):
+    def __init__(self, scale=1.0, weight=1.0, nested=None, api_key="first-secret"):
+        nested = OmegaConf.create({"loss": {"power": 1.0}})
+        super().__init__()
+        self.save_hyperparameters()
+        self.hparams.nested = nested
+
+    def on_train_epoch_start(self):
+        self.hparams.scale *= 0.5
+
+    def on_train_batch_end(self, *_):
+        self.hparams.nested.loss.power *= 0.9
+        self.hparams.seen = self.hparams.get("seen", 0) + 1
+        self.hparams.api_key = f"later-secret-{self.global_step}"
+
+    def loss_of(self, batch):
+        settings = self.hparams
+        loss = super().loss_of(batch) ** settings.nested.loss.power
+        return loss * settings.scale * settings.weight / (1 + settings.get("seen", 0))
+
+
+class Measures(Net):
+    """Its start hooks compute values from the weights, beside settings that do not need them."""
+
+    def on_fit_start(self):
+        self.rows = self.head.weight.detach().norm(dim=1)
+
+    def on_train_start(self):
+        self.limit = self.head.weight.norm().item() * 1.1
+        self.ranking = sorted(range(4), key=lambda row: float(self.head.bias[row]))
+        self.epochs, self.began = self.trainer.max_epochs, time.time()
+
+    def loss_of(self, batch):
+        if not self.training:
+            return super().loss_of(batch)
+        assert self.epochs == self.trainer.max_epochs and self.began > self.trainer.born
+        drift = (self.head.weight.norm(dim=1) - self.rows)[self.ranking[0]]
+        return super().loss_of(batch) * self.limit + drift.square()
+
+    def setup(self, stage):
+        self.trainer.born = time.time()
+
+
 class Curriculum(L.LightningDataModule):
     def __init__(self):
         super().__init__()
@@ -265,6 +340,9 @@ CASES = {
     "attributes": dict(net=Remembers, made=[Average]),
     "callbacks that are built late": dict(made=[Strict, Waits, Holds, Hooks, Lazy]),
     "modules and groups that are built late": dict(net=BuildsLate),
+    "a model that gains parts in training": dict(net=Deepens),
+    "hparams that training changes": dict(net=Anneals),
+    "values that start hooks compute from the weights": dict(net=Measures),
     "a curriculum": dict(
         data=Curriculum, made=[Chooses], reload_dataloaders_every_n_epochs=1, max_epochs=3
     ),
@@ -381,11 +459,22 @@ def test_what_cannot_be_saved_or_built_again_is_named_once(tmp_path, warned):
         def on_train_batch_end(self, *_):
             self.numbers = iter(range(3))
             self.extra = nn.Linear(1, 1)
+            self.extra.register_forward_hook(lambda *_: None)
 
     here(tmp_path, net=Grows, max_steps=3)
     attribute, entries = warned()
     assert "training changes model.numbers (cannot be stored)" in attribute
     assert "has gained entries since training began (extra.bias)" in entries
+    assert "_forward_hooks" in entries and "Build them in the model's constructor" in entries
+
+
+def test_hparams_that_training_leaves_alone_take_new_values_and_no_secret_is_stored(tmp_path):
+    here(tmp_path, net=Anneals, max_steps=2)
+    model = Anneals(weight=3.0)
+    loaders = scripts.make_loaders("map", 0, False, 2)
+    scripts.make_trainer(InProcess(tmp_path), max_steps=3).fit(model, *loaders)
+    assert (model.hparams.weight, model.hparams.scale, model.hparams.seen) == (3.0, 0.5, 3)
+    assert not any(b"-secret" in x.read_bytes() for x in tmp_path.rglob("*") if x.is_file())
 
 
 def test_a_late_part_that_the_script_no_longer_builds_is_a_mismatch(tmp_path):

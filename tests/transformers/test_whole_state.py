@@ -71,6 +71,25 @@ class AddsModule(TrainerCallback):
         follow(model.average, model.transformer.ln_f)
 
 
+class Grows(TrainerCallback):
+    """It keeps a norm of the first weights, adds a layer in a step, and changes the configs."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.norm = float(model.transformer.wte.weight.norm())
+
+    def on_step_end(self, args, state, control, model, optimizer, lr_scheduler, **_):
+        weight = model.transformer.wte.weight.data
+        weight *= self.norm / weight.norm()
+        model.config.n_seen = getattr(model.config, "n_seen", 0) + 1
+        model.generation_config.top_k = (model.generation_config.top_k or 0) + 1
+        model.transformer.ln_f.bias.data += 1 / (
+            model.config.n_seen + model.generation_config.top_k
+        )
+        if state.global_step == 2:
+            block = model.transformer.h[0]
+            block.mlp = nn.Sequential(block.mlp, nn.Linear(8, 8), nn.Dropout(0.1))
+
+
 class Prunes(TrainerCallback):
     def on_epoch_begin(self, args, state, control, model, **_):
         prune.l1_unstructured(model.transformer.h[0].mlp.c_fc, "weight", 0.3)
@@ -115,6 +134,7 @@ def here(directory=None, **options):
 CASES = {
     "callbacks": dict(made=[AddsModule, Average, Strict, Waits]),
     "weights outside the model": dict(kind=WithHead, eval_on_start=True),
+    "a model and configs that change in training": dict(made=[Grows]),
     "pruning": dict(made=[Prunes]),
 }
 

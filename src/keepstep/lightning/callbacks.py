@@ -19,6 +19,9 @@ class BuiltinCallbacks:
         self._internals = internals
         self._of_kind = internals.callbacks
 
+    def finders(self) -> list[Any]:
+        return self._of_kind("BatchSizeFinder") + self._of_kind("LearningRateFinder")
+
     def export(self) -> list[int | None]:
         return [finder.optimal_batch_size for finder in self._of_kind("BatchSizeFinder")]
 
@@ -50,7 +53,7 @@ class BuiltinCallbacks:
 
     def resume(self, patches: Patches, saved: list[int | None]) -> None:
         """Skip the finders, which ran in the first launch, and restore the batch size."""
-        for finder in self._of_kind("BatchSizeFinder") + self._of_kind("LearningRateFinder"):
+        for finder in self.finders():
             patches.wrap(finder, "on_fit_start", skipped)
         for finder, size in zip(self._of_kind("BatchSizeFinder"), saved, strict=False):
             self._internals.set_batch_size(finder, size)

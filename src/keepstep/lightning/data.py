@@ -117,7 +117,9 @@ class FitLoaders(Patches):
         elif before is None:  # A reload that is due must wait until the RNGs are restored.
             epoch, states = self._made[stage]
             if epoch:
-                extras.restore_early("model" if trainer.datamodule is None else "datamodule")
+                owner = "model" if trainer.datamodule is None else "datamodule"
+                extras.restore_early(owner)
+                extras.restore_early(f"{owner}'s hparams")
             extras.before_hook(f"{stage} loaders")
             counts = trainer.fit_loop.epoch_progress.current
             with rng.preserved(), swapped(counts, processed=epoch, completed=epoch):

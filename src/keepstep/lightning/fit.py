@@ -7,6 +7,7 @@ those hooks, so that a later fit with a higher limit continues as if it had neve
 
 from __future__ import annotations
 
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from keepstep.rundir.reader import CheckpointReader
 from keepstep.snapshot.snapshot import EncodedState
 from keepstep.torch.state import small_state
 from keepstep.trainers.attach import Attachment, Method, Patches, by_class, skipped
+from keepstep.trainers.entries import Entries
 from keepstep.trainers.session import Session
 
 
@@ -56,6 +58,7 @@ class Fit(Patches):
         """The state before the start hooks of the fit and the epoch, which a resume reruns."""
         self.enter_context(requeueing(internals.cluster, attachment.settings.end_time))
         self._session = self.enter_context(Session(attachment, self))
+        self._fit_start = self.enter_context(ExitStack())
         self._hook("join_ranks", self._open)
         self._hook("load_modules", self._load_modules)
         self._hook("set_up", self._set_up)
@@ -75,6 +78,8 @@ class Fit(Patches):
     def objects(self) -> dict[str, Any]:
         trainer = self._trainer
         data = {} if trainer.datamodule is None else {"datamodule": trainer.datamodule}
+        of_hparams = {"model": trainer.lightning_module, **data}.items()
+        data |= {f"{name}'s hparams": Entries(each) for name, each in of_hparams}
         return {**state_of(trainer), **data, **by_class("callback", trainer.callbacks)}
 
     def rank_state(self) -> dict[str, Any]:
@@ -123,9 +128,12 @@ class Fit(Patches):
         kinds = {"optimizer": trainer.optimizers, "scheduler": schedulers}
         parts = {f"{k}_{n}" if n else k: x for k, of in kinds.items() for n, x in enumerate(of)}
         self._session.initialise({"model": trainer.lightning_module, **parts})
+        if self._restorer is None and not self._builtin.finders():  # Those train in that hook.
+            self._fit_start.enter_context(self._session.extras.start_hook("on_fit_start"))
 
     def _load_modules(self, load: Method, path: Any = None, *args: Any, **kwargs: Any) -> None:
         """Load the module. A sharded strategy does so after ``_set_up``, and any other before."""
+        self._fit_start.close()
         self._per_rank = RankState(self._internals, self._session.extras.weights)
         callbacks = {each.state_key: each for each in self._trainer.callbacks}
         self._session.read_settings(callbacks)
@@ -140,6 +148,7 @@ class Fit(Patches):
                 self._restorer.load_modules()
 
     def _load_training(self, load: Method) -> None:
+        self._fit_start.close()
         if self._restorer is None:
             state = state_of(self._trainer).items()
             self._session.extras.before_load({n: x for n, x in state if n.startswith("optimizer")})
@@ -185,10 +194,11 @@ class Fit(Patches):
 
     def _train_start(self, start: Method) -> None:
         self._session.rng.set(self._before_hooks.setdefault("train", self._session.rng.get()))
-        start()
         extras = self._session.extras
+        with extras.start_hook("on_train_start") if self._restorer is None else nullcontext():
+            start()
         if self._restorer is not None:
-            extras.prune()
+            extras.reshape()
             self._restorer.late = ()
             with extras.further_load():
                 self._restorer.load_late()

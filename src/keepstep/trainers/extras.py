@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
+from torch.optim import Optimizer
 
-from keepstep._log import WarnOnce, warn_for_all
+from keepstep._log import warn_for_all
+from keepstep.errors import UnstorableError
 from keepstep.format.decode import members
 from keepstep.objects.capture import items_of
 from keepstep.snapshot.snapshot import EncodedState
@@ -23,6 +25,8 @@ from keepstep.torch.state.objects import State, addresses_of
 from keepstep.torch.state.small_state import TrainFlags
 from keepstep.trainers import outside, pruning
 from keepstep.trainers.attributes import PlainValues, TrainerAttributes, plain_values, watched_in
+from keepstep.trainers.derived import WeightReads
+from keepstep.trainers.growth import Growth
 from keepstep.trainers.kinds import TrainerKinds
 from keepstep.trainers.late import Stashes, outline, state_if_built
 
@@ -62,8 +66,11 @@ class ExtraState:
         self._stashes = Stashes()
         self._attributes: TrainerAttributes | None = None
         self._flags = self._outside_flags = TrainFlags({})
-        self._keys: set[str] = set()
-        self._warn_once = WarnOnce(warn_for_all)
+        self._growth: Growth | None = None
+        self._grown_by: dict[str, list[str]] = read("grown_by")
+        """For each hook that a resume runs again, the parts that the model had gained before it."""
+        self._reads: WeightReads | None = None
+        self._has_warned = False
 
     # The start of a launch
 
@@ -88,9 +95,20 @@ class ExtraState:
         yield
         self._attributes.export()
 
-    def prune(self) -> None:
-        """Give the model the masks that it had, so that it fits the checkpoint."""
-        pruning.restore(self._model(), self._read("pruned", of_rank_zero=True))
+    def start_hook(self, name: str) -> AbstractContextManager[Any]:
+        """Note what the block computes from the weights, if the script has a hook ``name``."""
+        hooks = (getattr(each, name, None) for each in self._objects().values())
+        if all(hook is None or self._kinds.is_frameworks(hook) for hook in hooks):
+            return nullcontext()
+        self._reads = self._reads or WeightReads(self._model(), self._kinds)
+        return self._reads
+
+    def reshape(self) -> None:
+        """Give the model the parts and the masks that it had, so that it fits the checkpoint."""
+        model = self._model()
+        self._growth = self._growth or Growth(model, self._objects(), self._kinds)
+        self._growth.restore(self._read("grown", of_rank_zero=True), _device_of(model))
+        pruning.restore(model, self._read("pruned", of_rank_zero=True))
 
     def begin(self, state: State, is_resume: bool) -> None:
         """Watch for changes from here on. The start hooks have made ``state`` what it is now."""
@@ -102,13 +120,34 @@ class ExtraState:
         else:
             self._attributes.begin(elsewhere)
         self._find_weights(self._attributes)
-        self.weights.keep_new_copies()
+        reads, self._reads = self._reads, None
+        self.weights.keep_new_copies(reads.is_derived if reads else lambda tensor: False)
         self.weights.saved.update(self._read("copies"))
         if elsewhere := elsewhere | self.weights.addresses():
             self._attributes.begin(elsewhere)
+        if reads is not None:
+            self._keep_derived(self._attributes, reads, elsewhere)
         self._flags = TrainFlags({"model": model} if "model" in self.late else {})
         self._outside_flags = TrainFlags(self.weights.modules)
-        self._keys, self._outlines = set(model.state_dict()), {}
+        self._growth = self._growth or Growth(model, self._objects(), self._kinds)
+        self._outlines = {}
+
+    def _keep_derived(
+        self, attributes: TrainerAttributes, reads: WeightReads, elsewhere: set[int]
+    ) -> None:
+        """Count the attributes that start hooks have computed from the weights as training's."""
+        known, kinds = elsewhere | attributes.in_model(), self._kinds
+        found = reads.attributes(
+            (owner for _, owner in attributes.owners() if not isinstance(owner, Optimizer)),
+            others=lambda tensor: addresses_of([tensor]) <= known,
+        )
+        values = [kinds.watched_attributes(owner)[name] for owner, name in found]
+        for owner, name in found:
+            kinds.set_attribute(owner, name, None)
+        if found:
+            attributes.begin(elsewhere)
+        for (owner, name), value in zip(found, values, strict=True):
+            kinds.set_attribute(owner, name, value)
 
     # Hooks that a resume runs again
 
@@ -118,9 +157,13 @@ class ExtraState:
     def before_hook(self, label: str) -> None:
         """Give a hook the plain attributes that it saw the first time, and remember them."""
         objects = self._objects()
+        if self._growth is not None:
+            if label in self._saved_marks and label in self._grown_by:
+                self._growth.rewind(self._grown_by[label])
+            self._grown_by[label] = self._growth.paths()
         for name, values in self._saved_marks.pop(label, {}).items():
-            if name in objects:
-                vars(unwrapped(objects[name])).update(copy.deepcopy(values))
+            for key, value in copy.deepcopy(values).items() if name in objects else ():
+                self._kinds.set_attribute(unwrapped(objects[name]), key, value)
         self.marks[label] = self.plain_values()
 
     def restore_early(self, name: str) -> None:
@@ -138,7 +181,7 @@ class ExtraState:
             saved = self._read(key, of_rank_zero=is_shared, like=self.weights.live())
             self.weights.restore(saved, self._warn_inexact)
         outside.restore_parameters(self._objects(), self._read("parameters"))
-        self.prune()
+        self.reshape()
         self._flags.restore(self._read("flags"))
         self._outside_flags.restore(self._read("flags"))
 
@@ -161,8 +204,8 @@ class ExtraState:
         attributes, weights = self._attributes.export(), self.weights.export()
         self._attributes.warn_of_lost(self.weights.saved)
         pruned = pruning.export(model)
-        if self._has_grown(shared, pruned) or pruned:
-            self.late.add("model")
+        grown = self._export_growth(shared, pruned)
+        self.late.update(["model"] * bool(pruned))
         # Another rank's tensors are sent to rank 0 by way of the CPU.
         is_moved = is_gathered and _device_of(model).type != "cpu"
         places = _tensor_places(attributes) if is_moved else ()
@@ -175,6 +218,8 @@ class ExtraState:
             "weights": {} if is_gathered else weights,
             "statistics": self.weights.statistics(weights) if is_gathered else {},
             "pruned": {} if is_gathered else pruned,
+            "grown": {} if is_gathered else grown,
+            "grown_by": self._grown_by,
             "parameters": outside.export_parameters(objects, with_optimizer_state=is_gathered),
             "flags": self._flags.export() | self._outside_flags.export(),
         }
@@ -201,17 +246,32 @@ class ExtraState:
         states = [state_if_built(x) for name, x in objects.items() if name.startswith("callback")]
         return addresses_of([part for _, part in outside.parts_of(states, depth=5)])
 
-    def _has_grown(self, shared: EncodedState, pruned: dict[str, Any]) -> bool:
-        """Warn if the model has entries that no resume would build."""
-        gained = (members(shared.objects["model"].tree) or {}).keys() - self._keys
-        gained -= {key + suffix for key in pruned for suffix in ("", *pruning.SUFFIXES)}
-        if gained and not self._adapts_on_load(min(gained)):
-            self._warn_once(
-                f"the model has gained entries since training began ({min(gained)}), so a resume "
-                "will find that the checkpoint does not fit. Build them in the model's "
-                "constructor, or in a hook that runs once before the first epoch"
-            )
-        return bool(gained)
+    def _export_growth(self, shared: EncodedState, pruned: dict[str, Any]) -> dict[str, Any]:
+        """Describe what the model has gained. Warn if a resume could not build it."""
+        assert self._growth is not None
+        keys, built = dict.fromkeys(members(shared.objects["model"].tree) or ()), self._growth.keys
+        if not keys.keys() <= built or len(keys) < len(built):  # The state dict may be edited.
+            keys = dict.fromkeys(self._model().state_dict())
+        for key in pruned:
+            for suffix in pruning.SUFFIXES:
+                keys.pop(key + suffix, None)
+            keys[key] = None
+        gained = keys.keys() - built
+        try:
+            grown = self._growth.export(keys)
+        except UnstorableError as error:
+            grown, first = {}, min(gained or self._growth.paths())
+            is_known = self._has_warned or first in self._growth.modules
+            if not (is_known or self._adapts_on_load(first)):
+                self._has_warned = True
+                warn_for_all(
+                    f"the model has gained entries since training began ({first}), and a resume "
+                    f"cannot build them: {str(error).partition('. Keep')[0]}. Build them in the "
+                    "model's constructor, or in a hook that runs once before the first epoch"
+                )
+        if grown or gained:
+            self.late.update(["model", "optimizer"] if grown else ["model"])
+        return grown
 
     def _adapts_on_load(self, key: str) -> bool:
         model = self._model()

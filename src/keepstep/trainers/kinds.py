@@ -13,6 +13,7 @@ from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from keepstep.torch.state.kinds import TorchKinds
+from keepstep.trainers.entries import Entries
 
 _LIGHTNING = ("Trainer", "Logger", "Strategy", "Profiler", "LightningOptimizer")
 _HANDLES = {
@@ -54,11 +55,11 @@ class TrainerKinds(TorchKinds):
         """The ids of the model's modules."""
         self.handles: set[str] = set()
         """The names of the attributes that have held a logger, a bar, a loader or the like."""
-        self._packages = packages
+        self.packages = packages
 
     def is_frameworks(self, value: Any) -> bool:
         """Return whether the class of an object, or the function, is the framework's own."""
-        return _is_in(value if inspect.isroutine(value) else type(value), self._packages)
+        return _is_in(value if inspect.isroutine(value) else type(value), self.packages)
 
     def is_code(self, value: Any) -> bool:
         return _is_handle(value.__class__) or super().is_code(value)
@@ -74,9 +75,21 @@ class TrainerKinds(TorchKinds):
             return found
         return {name: child for name, child in found.items() if id(child) not in self.of_model}
 
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        if isinstance(owner, Entries):
+            return owner.set(name, value)
+        return super().set_attribute(owner, name, value)
+
+    def delete_attribute(self, owner: Any, name: str) -> None:
+        if isinstance(owner, Entries):
+            return owner.delete(name)
+        return super().delete_attribute(owner, name)
+
     def watched_attributes(self, value: Any) -> dict[str, Any]:
-        own = _bookkeeping(value.__class__, self._packages)
-        if "torchmetrics" in self._packages and isinstance(value, Module):
+        if isinstance(value, Entries):
+            return vars(value)
+        own = _bookkeeping(value.__class__, self.packages)
+        if "torchmetrics" in self.packages and isinstance(value, Module):
             own = own.union(vars(value).get("_defaults") or ())  # These totals are saved already.
         found = {n: x for n, x in super().watched_attributes(value).items() if n not in own}
         self.handles.update(name for name, x in found.items() if _is_handle(x.__class__))

@@ -20,7 +20,7 @@ from keepstep.format.checksums import digest
 from keepstep.objects.capture import items_of
 from keepstep.torch import private
 from keepstep.torch.copy.host import bytes_of, evenly_sampled, is_freed, is_packed
-from keepstep.torch.dtensor import is_sharded, local, reshard
+from keepstep.torch.dtensor import ShardSpec, is_sharded, local, reshard
 from keepstep.torch.state.objects import State, addresses_of
 from keepstep.torch.state.optimizers import parameters_of
 from keepstep.torch.state.tensors import is_dense
@@ -56,7 +56,7 @@ class _Group:
             else:
                 found[path] = part
         own = ((key, x) for key, x in found.items() if key not in self.saved_elsewhere)
-        return {key: tensor for key, tensor in own if is_dense(local(tensor))}
+        return {key: tensor for key, tensor in own if _is_storable(tensor)}
 
 
 class OutsideWeights:
@@ -106,11 +106,11 @@ class OutsideWeights:
                     group.signature = _signature(own)
                     self._groups[f"{at}.{name}"] = group
 
-    def keep_new_copies(self) -> None:
-        """Save the copies of the model's weights that have been made between the last two looks."""
+    def keep_new_copies(self, is_derived: Callable[[torch.Tensor], bool]) -> None:
+        """Save what has been copied or computed from the weights between the last two looks."""
         for path, group in self._groups.items():
             is_new = path not in self._earlier or self._earlier[path].signature != group.signature
-            if is_new and any(map(self._is_copy, group.tensors().values())):
+            if is_new and any(is_derived(x) or self._is_copy(x) for x in group.tensors().values()):
                 self.saved.add(path)
 
     def addresses(self) -> set[int]:
@@ -202,6 +202,12 @@ def _outside_parameters(objects: State) -> Iterator[tuple[str, Optimizer, dict[i
         held = enumerate(parameters_of(optimizer)) if isinstance(optimizer, Optimizer) else ()
         if found := {index: p for index, p in held if id(p) not in inside and is_dense(p)}:
             yield name, optimizer, found
+
+
+def _is_storable(tensor: torch.Tensor) -> bool:
+    if is_sharded(tensor) and ShardSpec.of(tensor).why_unsupported(local(tensor)):
+        return False
+    return is_dense(local(tensor))
 
 
 def _overwrite(live: torch.Tensor, saved: torch.Tensor) -> None:

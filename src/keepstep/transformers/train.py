@@ -8,6 +8,7 @@ checkpoint before that end, so that a later training can continue from the same 
 from __future__ import annotations
 
 import time
+from contextlib import nullcontext
 from typing import Any
 
 from keepstep.engine.frontend import Progress
@@ -217,9 +218,11 @@ class Training(Patches):
     def _begin_training(self, begin: Method, *args: Any) -> Any:
         rng = self._session.rng
         rng.set(self._before_hooks.setdefault("train", rng.get()))
-        control, extras = begin(*args), self._session.extras
+        extras = self._session.extras
+        with extras.start_hook("on_train_begin") if self._stored is None else nullcontext():
+            control = begin(*args)
         if self._stored is not None:
-            extras.prune()
+            extras.reshape()
             with extras.further_load():
                 self._restorer.load_late()
         with rng.preserved():
