@@ -11,7 +11,7 @@ import torch
 from keepstep import checkpoints
 from keepstep.rundir.reader import CheckpointReader
 from keepstep.storage import open_storage
-from tests.gpu import scripts
+from tests.gpu import scripts, strategies
 from tests.support import exactness
 
 KILLS = [("step", 4), ("step", 9)]
@@ -106,6 +106,9 @@ CHECKS = {
     "torch.compile": partial(single, scripts.compiled),
     "Transformers": partial(trainer, transformers_script),
     "Lightning": partial(trainer, lightning_script),
+    "Lightning, two ranks under ModelParallelStrategy": partial(strategies.check, None),
+    "Lightning, two ranks under FSDPStrategy": partial(strategies.check, "fsdp"),
+    "Lightning, two ranks under DeepSpeedStrategy": partial(strategies.check, "deepspeed_stage_2"),
     "DDP": partial(job, "ddp"),
     "DDP, two ranks over gloo": partial(job, "ddp", backend="gloo"),
     "FSDP2": partial(job, "fsdp"),

@@ -13,7 +13,7 @@ from tests.gpu import __main__ as command
 from tests.gpu.checks import CHECKS, NotPossible
 
 SERVERS = {"Lightning": "trainers", "Transformers": "trainers", "DDP": "jobs", "FSDP2": "jobs"}
-REPEATS = ("two ranks over gloo", "another GPU")
+REPEATS = ("two ranks over gloo", "another GPU", "Strategy")
 """On the CPU these do what another check does."""
 
 

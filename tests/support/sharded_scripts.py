@@ -2,15 +2,11 @@
 
 import copy
 import os
-from contextlib import ExitStack, contextmanager
-from unittest import mock
+from contextlib import ExitStack
 
 import lightning as L
 import torch
 import transformers
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedType
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
@@ -20,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from keepstep.torch.dtensor import reshard
 from tests.support import lightning_scripts, transformers_scripts
 from tests.support.exactness import noise, seed_all
+from tests.support.without_gpus import accelerate_as_on_gpus
 
 
 def whole(value):
@@ -57,22 +54,6 @@ def make_llama(folder):
     return str(folder)
 
 
-@contextmanager
-def accelerate_as_on_gpus():
-    """Accelerate takes its FSDP plugin, and tensor parallelism, only where it has found GPUs."""
-    make_state = AcceleratorState.__init__
-
-    def with_plugin(state, *args, fsdp_plugin=None, **kwargs):
-        make_state(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-
-    with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(AcceleratorState, "__init__", with_plugin))
-        patches.enter_context(mock.patch.object(Accelerator, "multi_device", True))
-        yield
-
-
 class Average(transformers.TrainerCallback):
     """Its average is sharded as the model is, and has no state_dict."""
 
@@ -95,7 +76,7 @@ def train(job, base, how="fsdp2", lora=False, averages=False, **options):
         loading["distributed_config"] = DistributedConfig(**size)
     elif how in ("plugin", "fsdp1"):
         version = 2 if how == "plugin" else 1
-        options |= dict(fsdp=True, fsdp_config=dict(version=version))
+        options |= dict(fsdp=True, fsdp_config=dict(version=version, sync_module_states=False))
     options |= dict(ddp_backend="gloo") if job.ranks > 1 else {}
     model = transformers.AutoModelForCausalLM.from_pretrained(base, **loading)
     if lora:

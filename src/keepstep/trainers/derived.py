@@ -49,7 +49,7 @@ class WeightReads(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         self._mark([*self._model.parameters(), *self._model.buffers()])
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -30,6 +30,18 @@ def needing_of_lightning(path):
 
 
 @contextmanager
+def serving_in_lightning(strategy):
+    """``attach`` does not refuse the strategy of this class name."""
+    from keepstep.lightning import attachment
+
+    with (
+        setting(attachment, "_SUPPORTED", attachment._SUPPORTED | {strategy}),
+        setting(attachment, "_REFUSED", attachment._REFUSED - {strategy}),
+    ):
+        yield
+
+
+@contextmanager
 def needing_of_transformers(method):
     """The adapter takes this to be the trainer's method that runs an epoch."""
     from keepstep.transformers import private
