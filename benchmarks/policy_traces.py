@@ -22,7 +22,7 @@ from keepstep.planning.plan import Costs
 from keepstep.planning.simulate import Comparison
 
 SETTINGS = (Costs(2, 30, 0, 120), Costs(2, 300, 0, 600), Costs(2, 1, 60, 120))
-LONG_MEAN, LONG_WORST, SHORT_WORST = 1.03, 1.10, 1.25
+LONG_MEAN, LONG_WORST, SHORT_WORST = 1.03, 1.10, 1.20
 SHORT_JOB = 5
 """In MTBFs of training."""
 

@@ -77,6 +77,15 @@ def tmp_path(request, tmp_path):
         yield tmp_path
 
 
+@pytest.fixture
+def memory():
+    """The path for a run directory in memory."""
+    from tests.support.scratch import folder_in_memory
+
+    with folder_in_memory() as folder:
+        yield Path(folder).resolve() / "run"
+
+
 @pytest.fixture(autouse=True)
 def _no_scheduler(monkeypatch):
     monkeypatch.delenv("SLURM_JOB_END_TIME", raising=False)

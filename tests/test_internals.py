@@ -20,7 +20,7 @@ STAND_INS = {
 
 def test_no_other_file_patches_keepstep_or_uses_its_private_names():
     files = [file for top in ("tests", "benchmarks") for file in (ROOT / top).rglob("*.py")]
-    names = [file.relative_to(ROOT).as_posix() for file in files if file.parent != INTERNALS]
+    names = [file.relative_to(ROOT).as_posix() for file in files if INTERNALS not in file.parents]
     assert {"benchmarks/ranks.py", *STAND_INS} < set(names)
     found = [
         f"{name}:{line}: {target}"

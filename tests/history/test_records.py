@@ -100,7 +100,7 @@ def test_the_time_of_the_restart_plays_no_part():
     killed = LaunchRecord(
         1, started=0, uptime=100, period=10, recovery_time=1, past=Past((7,), 1, 20)
     )
-    assert past_after(killed) == Past((7, 125), 2, 0)
+    assert past_after(killed) == Past((7, 125), 2, 0, loss_uptime=105)
 
 
 class Slow:

@@ -59,11 +59,19 @@ def test_the_prior_keeps_cheap_saves_from_running_without_pause():
 
 
 @pytest.mark.parametrize("cost", [0.001, 0.1, 1, 30])
-def test_the_budget_holds_at_any_age_and_the_interval_only_grows(cost):
+def test_a_new_run_may_spend_three_budgets_and_its_interval_only_grows(cost):
     ages = [Conditions(0.01, cost, uptime=1.5**n / 100) for n in range(50)]
     intervals = [Adaptive().interval(age) for age in ages]
     assert intervals == sorted(intervals)
-    assert intervals[0] >= max(Overhead(3).interval(ages[0]), 200)
+    budget = Overhead(3).interval(ages[0])
+    assert intervals[0] == max(math.ceil(budget / 3), 200)
+    grown = [n for n, age in zip(intervals, ages, strict=True) if age.uptime > 4 * 0.01 * budget]
+    assert grown and min(grown) >= budget
+
+
+def test_without_a_prior_the_budget_holds_from_the_start():
+    young = Conditions(1, 30, uptime=1.0)
+    assert Adaptive(prior_mtbf=None).interval(young) == Overhead(3).interval(young) == 970
 
 
 def test_a_young_run_risks_a_quarter_of_its_uptime_until_the_prior_takes_over():

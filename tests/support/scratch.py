@@ -4,6 +4,11 @@ import os
 import shutil
 import tempfile
 
+import pytest
+
+from keepstep.system import mounts
+from tests.support.internals.site import sitecustomize
+
 _MEMORY = "/dev/shm"
 _ROOM = 2 << 30
 _DISK = "KEEPSTEP_TEST_DISK"
@@ -15,11 +20,20 @@ def move_to_memory():
     if _DISK in os.environ:
         return None
     os.environ[_DISK] = tempfile.gettempdir()
+    paths = [os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if not _is_usable(_MEMORY):
+        _take_for_a_disk(tempfile.gettempdir())
         return None
     folder = tempfile.mkdtemp(prefix="keepstep-", dir=_MEMORY)
     os.environ["TMPDIR"] = tempfile.tempdir = folder
+    _take_for_a_disk(folder)
     return folder
+
+
+def _take_for_a_disk(folder):
+    os.environ["KEEPSTEP_TEST_SCRATCH"] = folder
+    sitecustomize.pretend(mounts)
 
 
 def _is_usable(folder):
@@ -33,3 +47,10 @@ def _is_usable(folder):
 
 def folder_on_disk():
     return tempfile.TemporaryDirectory(prefix="keepstep-", dir=os.environ[_DISK])
+
+
+def folder_in_memory():
+    """One that keepstep knows to be in memory, unlike the scratch folder."""
+    if not (os.access(_MEMORY, os.W_OK) and mounts.is_in_memory(_MEMORY)):
+        pytest.skip(f"{_MEMORY} is not a file system in memory")
+    return tempfile.TemporaryDirectory(prefix="keepstep-memory-", dir=_MEMORY)

@@ -7,7 +7,7 @@ order, and does not tell when. Deleted files go to the Trash, and still take up 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,11 @@ class _UploadedOnly(Retention):
         if candidates and free is not None:
             self.min_seconds = min(_LONGEST_INTERVAL, _SESSION * candidates[-1].size / max(free, 1))
         return super().unwanted([each for each in candidates if not self._may_be_unsent(each)])
+
+    def in_play(
+        self, kept: Sequence[Any], saves: int, also: Iterable[Any]
+    ) -> tuple[list[Any], Retention]:
+        return list(kept), self
 
     def _may_be_unsent(self, checkpoint: Any) -> bool:
         is_new = checkpoint.created >= self._booted and isinstance(checkpoint.path, Path)

@@ -93,19 +93,17 @@ class Launch:
             self.past = past = record.past
             timings = record.timings
             first = None if self.resumed and timings.stall else settings.first_policy
-            self._scheduler = SaveScheduler(
-                settings.policy, clock, timings, past.failures, past.uptime, first
-            )
-            self._saver = (JointSaver if coordinator.commits_jointly else Saver)(
-                writer, self._scheduler, clock, entered, frontend, coordinator, settings
-            )
+            self._scheduler = SaveScheduler(settings.policy, clock, timings, past, first)
+            parts = writer, self._scheduler, clock, entered, frontend, coordinator, settings
+            saver = JointSaver if coordinator.commits_jointly else Saver
+            self._saver = saver(*parts, storage, self._make_room)
             self._saver.durable_step = record.durable_step
-            times, writes = (entered, startup), self.holds_lock
+            times = entered, startup
             self._recorder = Recorder(
-                storage, clock, record, before, self._scheduler, self._saver, *times, writes
+                storage, clock, record, before, self._scheduler, self._saver, *times, self._run
             )
             if self._run is not None:
-                self._run.start()
+                self._run.start(self._scheduler.uploads, self._recorder.write)
             undo.pop_all()
         assert record.lineage is not None
         went_back = settings.went_back or record.lineage.went_back
@@ -265,6 +263,8 @@ class Launch:
             self._save(at, reason, spares=bool(is_last_step) or loop_ended)
         elif first_step:
             self._saver.prepare()
+        elif entering and self.is_alone and self.storage.is_in_memory and self.saved_step is None:
+            self._saver.check_room()
         if reason == "end":
             self._loop_ends.append(self._clock.now() - began)
         self._scheduler.wake_by(
@@ -350,7 +350,7 @@ class Launch:
         with ExitStack() as closing:
             closing.callback(self._preemption.signals.restore)
             closing.callback(self._coordinator.close, error, self.has_stopped)
-            closing.callback(self._release_lock)
+            closing.callback(self._release_lock, error)
             closing.callback(self._recorder.end, *self._preemption.how_it_ended(error))
             closing.callback(self._recorder.progress, step)
             if not is_abrupt(error):
@@ -479,12 +479,18 @@ class Launch:
         if self._run is not None:
             self._run.release()
 
-    def _release_lock(self) -> None:
+    def _make_room(self) -> None:
+        if self._run is not None:
+            self._run.make_room(lambda: self.signalled)
+
+    def _release_lock(self, error: BaseException | None) -> None:
         """Unlock the run once the writer is idle. After a second Ctrl-C it may still be writing."""
 
         def release() -> None:
             self._saver.writer.join()
-            self._release()
+            if self._run is not None:
+                has_finished = error is None and not self.has_stopped
+                self._run.close(has_finished, may_wait=not is_abrupt(error))
 
         if self._saver.writer.busy:
             threading.Thread(target=release, name="keepstep-release", daemon=True).start()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,13 +10,17 @@ from functools import partial
 from shlex import quote
 
 from keepstep._log import warn
+from keepstep.engine.memory_directory import COPIES
+from keepstep.engine.on_save import SaveCallback
 from keepstep.engine.settings import Settings
+from keepstep.errors import KeepstepError, StorageError
 from keepstep.history import records
 from keepstep.history.records import LaunchRecord
+from keepstep.policy.retention import NewestOnly
 from keepstep.rundir import catalog, commit, native_names, rollback
 from keepstep.rundir.lineage import RunTip, continue_lineage, went_back
 from keepstep.rundir.manager import CheckpointManager
-from keepstep.rundir.prune import Pruner
+from keepstep.rundir.prune import Consumer, Pruner
 from keepstep.rundir.reader import CheckpointReader
 from keepstep.rundir.restore import (
     Restore,
@@ -29,8 +34,13 @@ from keepstep.rundir.restore import (
 from keepstep.storage.base import Storage
 from keepstep.storage.local import LocalStorage
 from keepstep.system.clock import Clock
-from keepstep.tiers.base import Tier
+from keepstep.system.deadline import seconds_until
+from keepstep.tiers.base import Pace, Tier
 from keepstep.tiers.mirror.mirror import Mirror
+
+_WAIT_WHEN_STOPPING = 120.0
+_UPLOADS_WHEN_STOPPING = 4 / 3
+"""With the margin of ``seconds_to_flush``, this makes three times an upload."""
 
 
 class CheckpointChooser:
@@ -66,6 +76,15 @@ class LockedRun:
         chooser: CheckpointChooser | None = None,
     ) -> None:
         self._tier = tier = _open_tier(storage, settings, clock)
+        self._clock, self._end_time = clock, settings.end_time
+        self._is_transient = tier is not None and storage.is_in_memory
+        """Whether the directory only holds what the tier lacks, and the newest checkpoint."""
+        self._has_flushed = False
+        if tier is None and (mirror := catalog.holder_of(storage)) is not storage:
+            raise KeepstepError(
+                f"{storage.root} is in memory, and has left its checkpoints to its mirror. "
+                f"Give mirror={mirror.root!r} to continue that run, or give a new directory"
+            )
         resume = _resume(storage, settings.resume, tier)
         if tier is not None:
             tier.check_resume(resume)
@@ -91,29 +110,67 @@ class LockedRun:
             )
             if isinstance(resume, int):  # After a rollback, the run no longer counts as finished.
                 record = replace(record, past=replace(record.past, finished_at=None))
+            has_failed = before and record.past.failure_count > before.past.failure_count
+            if has_failed and tier is not None and tier.has_fetched:
+                record = replace(record, past=record.past.with_loss())
             self.resume_point = ResumePoint(stored, replace(record, lineage=lineage), before)
-            self.pruner = Pruner(storage, settings.retention, tier)
+            consumers: list[Consumer] = [tier] if tier else []
+            self._callback = settings.on_save and SaveCallback(settings.on_save, settings.retention)
+            if self._callback is not None:
+                closing.callback(self._callback.close)
+                self._callback.resume(record.number, before.on_save_done if before else None)
+                follow = tier.add_consumer if tier and self._is_transient else consumers.append
+                follow(self._callback)
+            retention = NewestOnly() if self._is_transient else settings.retention
+            self.pruner = Pruner(storage, retention, consumers)
             self.manager = CheckpointManager(storage, self.pruner, lock.confirm, record.series)
             if stored is not None:
                 self.manager.unhealthy = stored.manifest.unhealthy
-            if tier is not None:  # The tier may lack checkpoints of earlier launches.
-                tier.offer(self.pruner.refresh())
+            # They may still have to deal with checkpoints of earlier launches.
+            checkpoints = self.pruner.refresh() if consumers else {}
+            for consumer in consumers:
+                consumer.offer(checkpoints)
             self._closing = closing.pop_all()
 
-    def start(self) -> None:
-        """Start the tier. Call it once the launch's record has been written."""
+    def start(self, pace: Pace, write_record: Callable[[], None]) -> None:
+        """Start the tier and ``on_save``. Call it once the launch's record has been written."""
         if self._tier is not None:
-            self._tier.start(self.resume_point.record)
+            self._tier.start(self.resume_point.record, pace)
+        if self._callback is not None:
+            self._callback.start(write_record)
+
+    def make_room(self, is_stopping: Callable[[], bool]) -> None:
+        """Before a snapshot, wait for uploads rather than let a directory in memory grow."""
+        while self._tier and self._is_transient and len(self.pruner.known) >= COPIES:
+            is_uploading = not is_stopping() and self._tier.await_copy()
+            self.pruner.prune()
+            if not is_uploading:
+                return
 
     def flush(self, is_stopping: Callable[[], bool]) -> None:
-        """Wait until the tier has the launch's last checkpoint, which is durable here already.
+        """Wait until the tier and ``on_save`` have had the launch's last checkpoint.
 
-        ``is_stopping`` says whether a signal or the deadline is ending the launch.
+        ``is_stopping`` says whether a signal, the deadline or an error is ending the launch. Then
+        the wait is limited, and a tier that is not up to date is a warning and not an error.
         """
-        if self._tier is not None:
-            self._tier.flush(is_stopping)
-            if self.manager.newest is not None:
-                self.pruner.prune()  # A checkpoint is not pruned while it is being uploaded.
+        self._has_flushed, stopped_at = True, math.inf
+        limit = max(_WAIT_WHEN_STOPPING, _UPLOADS_WHEN_STOPPING * self.seconds_to_flush(0))
+
+        def time_left() -> float:
+            nonlocal stopped_at
+            now = self._clock.now()
+            stopped_at = min(stopped_at, now if is_stopping() else math.inf)
+            return min(stopped_at + limit - now, seconds_until(self._end_time, self._clock))
+
+        problem = self._tier.flush(time_left) if self._tier else None
+        if self._callback is not None:
+            self._callback.flush(time_left)
+        if problem and not is_stopping():
+            raise StorageError(problem)
+        if problem:
+            warn(problem)
+        if (self._tier or self._callback) and self.manager.newest is not None:
+            self.pruner.prune()  # A checkpoint is not pruned while it is being read.
 
     def seconds_to_flush(self, size: int) -> float:
         return self._tier.seconds_to_flush(size) if self._tier else 0.0
@@ -121,8 +178,22 @@ class LockedRun:
     def stats(self) -> dict[str, float]:
         return self._tier.stats() if self._tier else {}
 
+    def noted_in(self, record: LaunchRecord) -> LaunchRecord:
+        """Return ``record``, with how far the tier and ``on_save`` are. Any thread may call it."""
+        step = self.stats().get("mirror_step")
+        done = self._callback.done if self._callback else None
+        return replace(record, mirror_step=None if step is None else int(step), on_save_done=done)
+
+    def close(self, has_finished: bool, may_wait: bool) -> None:
+        """End a launch that has started. Call it once the writer is idle, and the record final."""
+        with self._closing:
+            if may_wait and not self._has_flushed:
+                self.flush(lambda: True)
+            if has_finished and self._is_transient and self._tier and self._tier.is_up_to_date():
+                self.pruner.remove_all()
+
     def release(self) -> None:
-        """Unlock. Call it once the writer is idle, and the launch's record is final."""
+        """Unlock, for a launch that has failed to start."""
         self._closing.close()
 
 

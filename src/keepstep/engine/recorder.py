@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from keepstep._log import warn
+from keepstep.engine.locked_run import LockedRun
 from keepstep.engine.saver import Saver
 from keepstep.engine.scheduler import SaveScheduler
 from keepstep.errors import KeepstepError
@@ -41,17 +42,17 @@ class Recorder:
         saver: Saver,
         entered: float,
         startup: float,
-        writes: bool,
+        run: LockedRun | None,
     ) -> None:
         """Write the first record, or raise.
 
         The process was ``startup`` seconds old at the time ``entered``. In a job only rank 0
-        ``writes``, so that a failure counts once.
+        has a ``run`` and writes, so that a failure counts once.
         """
         self.number = record.number
         self._storage, self._clock, self._entered = storage, clock, entered
         self._scheduler, self._saver = scheduler, saver
-        self._before = before
+        self._before, self._run = before, run
         self._warned = False
         policy = type(scheduler.policy).__name__
         with self._best_effort():
@@ -72,7 +73,7 @@ class Recorder:
         self._ready: float | None = None
         self._first_steps: tuple[int, float] | None = None
         """The number of steps done when the first was noticed, and the time of that."""
-        self._heartbeat = Heartbeat(storage, self._uptime, self._described) if writes else None
+        self._heartbeat = Heartbeat(storage, self._uptime, self._described) if run else None
 
     def start_at(self, step: int) -> None:
         if step != self._record.first_step:
@@ -90,6 +91,11 @@ class Recorder:
             # On a busy disk that write takes a while, which counts as recovery and not as work.
             self._first_steps = step - self._record.first_step, self._busy()
             self.progress(step)
+
+    def write(self) -> None:
+        """Write the record now. Any thread may call this."""
+        if self._heartbeat is not None:
+            self._heartbeat.beat()
 
     def progress(self, step: int) -> None:
         self._progress = step, self._busy(), self._scheduler.timings()
@@ -117,6 +123,9 @@ class Recorder:
             "failures": record.past.failure_count,
             "mtbf": None,
             "saves": self._saver.saves,
+            "upload_cost": timings.upload_cost,
+            "upload_interval": record.upload_period,
+            "uploads": record.uploads or None,
         }
         with self._best_effort():
             known["mtbf"] = assumed_mtbf(scheduler.policy, conditions) if conditions else None
@@ -149,7 +158,8 @@ class Recorder:
         if self._record.ended is not None:
             return self._record
         saver, (step, reached, timings) = self._saver, self._progress
-        lead_in = None
+        lead_in, uploads = None, self._scheduler.uploads
+        is_paced = uploads.seconds is not None
         if self._first_steps is not None:
             # Each launch pays again for the extra time of its first steps, as for compiling.
             count, done = self._first_steps
@@ -158,7 +168,10 @@ class Recorder:
             self._record,
             step=step,
             reached=reached,
-            timings=timings,
+            timings=replace(timings, upload_cost=uploads.cost, upload_time=uploads.seconds),
+            uploads=uploads.count,
+            upload_period=uploads.period() if is_paced else None,
+            loss_mtbf=uploads.loss_mtbf() if is_paced else None,
             lead_in=lead_in,
             durable_step=saver.durable_step,
             saves=saver.saves,
@@ -173,6 +186,8 @@ class Recorder:
     def _described(self) -> LaunchRecord:
         """Return the record with the policy's explanation, which is too slow for each ``stats``."""
         record, decision = self._current(), self._scheduler.decision
+        if self._run is not None:
+            record = self._run.noted_in(record)
         if self._scheduler.policy is None:
             return replace(record, reason=explain.NO_POLICY)
         if decision is None:

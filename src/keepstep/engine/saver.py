@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
 from keepstep._log import warn_for_all
 from keepstep.engine.coordinators.base import Coordinator
 from keepstep.engine.frontend import Frontend
+from keepstep.engine.memory_directory import check_room, copies_for
 from keepstep.engine.scheduler import SaveScheduler
 from keepstep.engine.settings import Settings
 from keepstep.engine.writer import Outcome, Writer
@@ -24,8 +25,11 @@ from keepstep.format.manifest import Summary
 from keepstep.history.records import LARGEST_NUMBER
 from keepstep.history.timeline import SaveEvent, Stopwatch, with_event
 from keepstep.snapshot.snapshot import Snapshot
+from keepstep.snapshot.spares import SpareFiles
 from keepstep.snapshot.staging import Staging
+from keepstep.storage.base import Storage
 from keepstep.system.clock import Clock
+from keepstep.system.memory import ranks_on_machine
 
 _FIRST_RETRY = 10.0
 _LONGEST_RETRY = 600.0
@@ -47,7 +51,10 @@ class Saver:
         frontend: Frontend,
         coordinator: Coordinator,
         settings: Settings,
+        storage: Storage,
+        make_room: Callable[[], None],
     ) -> None:
+        """``make_room`` is called before each snapshot, while the writer is idle."""
         self.durable_step: int | None = None
         self.saves = 0
         self.bytes_written = 0
@@ -70,7 +77,11 @@ class Saver:
         self._max_failed_saves = settings.max_failed_saves
         self._blocking = settings.blocking
         self._writer_idle = coordinator.writer_idle
-        self._staging = Staging(frontend.copy, settings.staging_limit)
+        spares = SpareFiles(storage, copies_for(settings)) if storage.is_in_memory else None
+        self._staging = Staging(frontend.copy, settings.staging_limit, spares)
+        self._make_room = make_room
+        ranks = ranks_on_machine() if coordinator.commits_jointly else 1
+        self._check_room = partial(check_room, storage, settings, ranks=ranks)
         self._final: Snapshot | None = None
         """The run's final snapshot, once it is durable.
 
@@ -78,7 +89,7 @@ class Saver:
         """
         self._failed: Outcome | None = None
         self._failed_in_a_row = 0
-        self._is_retry = self._has_buffers = False
+        self._is_retry = self._has_buffers = self._has_committed = False
 
     def seconds(self) -> float:
         """Return all the time that training has lost to saving. Any thread may call this."""
@@ -92,8 +103,13 @@ class Saver:
         if not self._has_buffers:
             self._has_buffers = True
             with self._blocked.running():
-                self.size = self._staging.prepare(self._encode())
+                self._check_room(encoded := self._encode())
+                self.size = self._staging.prepare(encoded)
                 self.writer.prepare(self._prefault, self.size)
+
+    def check_room(self) -> None:
+        """Raise if a directory in memory is too small even for the state before the first step."""
+        self._check_room(self._encode())
 
     def save(self, summary: Summary, last: bool = False) -> None:
         """Copy the state and start its write. Waits if the writer is still busy.
@@ -113,6 +129,7 @@ class Saver:
     def poll(self) -> None:
         """Collect a finished write, and retry a failed one when its time has come."""
         self._collect()
+        self._replenish()
         if self._now() >= self.retry_at:
             self._retry()
             if self._blocking:
@@ -157,6 +174,13 @@ class Saver:
         if self.size >= _SLOWS_STEPS_FROM:
             self._scheduler.prefaulted(self._now() - began)
 
+    def _replenish(self) -> None:
+        """After a commit, get the memory for the next snapshot ready in the background."""
+        if self._has_committed and not self.writer.busy:
+            self._has_committed = False
+            if self._staging.buffers.needs_prefault():
+                self.writer.prepare(self._staging.buffers.prefault, self.size)
+
     def _await_writer(self, may_raise: bool = False) -> None:
         with self._blocked.running():
             self.writer.join()
@@ -169,8 +193,11 @@ class Saver:
         if self._failed is not None and not last:
             self._retry_before_replacing(self._failed.snapshot.summary)
         self._writer_idle()
+        self._make_room()
         began = self._now()
         encoded = self._encode()
+        if not (self._has_buffers or last):
+            self._check_room(encoded)
         self._add_event(summary.step)
         self._failed = self._final = self.stale = None  # Their memory is about to be reused.
         self.retry_at, self._is_retry = math.inf, False
@@ -221,7 +248,7 @@ class Saver:
             return
         if outcome.error is None:
             self._scheduler.written(0.0 if self._blocking else outcome.seconds)
-            self._failed_in_a_row = 0
+            self._failed_in_a_row, self._has_committed = 0, True
             self._final = outcome.snapshot if outcome.snapshot.summary.reason == "end" else None
             self.durable_step = outcome.snapshot.summary.step
             self.saves += 1
@@ -301,6 +328,7 @@ class JointSaver(Saver):
 
     def poll(self) -> None:
         self._collect(may_raise=False)
+        self._replenish()
         if self._failed is not None and isinstance(self._failed.error, RankLostError):
             self._raise_if_hopeless()
 

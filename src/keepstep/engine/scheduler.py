@@ -7,6 +7,8 @@ from collections import deque
 
 from keepstep._arguments import require_int
 from keepstep.engine.estimators import QueueLead, SaveMeter, StepMeter
+from keepstep.engine.upload_meter import UploadMeter
+from keepstep.history.records import Past
 from keepstep.history.timeline import Timings
 from keepstep.policy.explain import Decision
 from keepstep.policy.intervals import (
@@ -18,6 +20,7 @@ from keepstep.policy.intervals import (
     is_by_epoch,
 )
 from keepstep.system.clock import Clock
+from keepstep.system.deadline import SECONDS_TO_EXIT
 
 _REVIEW_SECONDS = 1.0
 _EARLY_STEPS = 16
@@ -28,15 +31,14 @@ _UNMEASURED_COST = 1e-6
 _SAVES_PER_PROBE = 16
 _PROBE_STEPS = 3
 _ASSUMED_BYTES_PER_SECOND = 100e6
-_SECONDS_TO_EXIT = 1.0
 
 
 class SaveScheduler:
     """Measures what steps and saves cost, and tells from the policy when a save is due.
 
     It does no I/O and knows no writer, so it can also schedule a framework's own save. A step is
-    "quiet" if no write runs beside it, and "busy" otherwise. Their difference is the slowdown that
-    a write causes.
+    "quiet" if no write or upload runs beside it, and "busy" otherwise. Their difference is the
+    slowdown that a write or an upload causes.
     """
 
     def __init__(
@@ -44,11 +46,10 @@ class SaveScheduler:
         policy: Policy | None,
         clock: Clock,
         timings: Timings,
-        failures: tuple[float, ...] = (),
-        uptime: float = 0.0,
+        past: Past = Past(),  # noqa: B008 - it is frozen
         first_policy: Policy | None = None,
     ) -> None:
-        """Start from the ``timings``, ``failures`` and ``uptime`` of earlier launches.
+        """Start from the ``timings`` and the ``past`` of earlier launches.
 
         ``first_policy``, if given, decides on the first save in place of ``policy``.
         """
@@ -62,9 +63,12 @@ class SaveScheduler:
         self._prefault: tuple[int, float] | None = None
         self._asked: tuple[Policy, Conditions, int] | None = None
         self._now = clock.now
-        self._failures = failures
+        self._failures = past.failures
+        self.uploads = UploadMeter(clock, timings, past)
+        self._met_upload = False
+        """Whether an upload has run beside the write under way, or since the last save."""
         self._step_began = self._started = self._now()
-        self._up_since = self._started - uptime
+        self._up_since = self._started - past.uptime
         self._quiet = StepMeter(timings.step_time)
         self._busy = StepMeter()
         self._stall = SaveMeter(timings.stall)
@@ -98,7 +102,11 @@ class SaveScheduler:
         seconds = now - self._step_began
         if self._lead.is_growing:
             seconds = self._lead.corrected(seconds, count)
-        if self._overlap is None:
+        if self.uploads.is_beside_steps:
+            self._met_upload = True
+            self._busy.add(seconds / count)
+            self._add_slowing(self.uploads.step(seconds / count, self._quiet, count))
+        elif self._overlap is None:
             self._quiet.add(seconds / count)
         else:
             self._overlap.append(seconds / count)
@@ -138,7 +146,8 @@ class SaveScheduler:
         self._stall.add(stall)
         self._stall.follow_shift()
         probed = self._quiet.count - self._quiet_at_save >= _PROBE_STEPS
-        self._saves_without_quiet = 0 if probed else self._saves_without_quiet + 1
+        unprobed = self._saves_without_quiet + (not self._met_upload)
+        self._saves_without_quiet, self._met_upload = 0 if probed else unprobed, False
         if probed:
             self._quiet_at_save = self._quiet.count
         self._saved_at, self._saved_time = self._steps, self._now()
@@ -154,7 +163,9 @@ class SaveScheduler:
         if seconds is None:
             return
         self._write.add(seconds)
-        if overlap or not seconds:
+        if self._met_upload:  # The steps cannot tell the two apart.
+            self.uploads.overlapped_write(self.timings().excess or 0.0)
+        elif overlap or not seconds:
             # Signed, so that noise cancels. A write cannot take more from training than it lasts.
             excess = self._stride * self._quiet.excess(overlap)
             self._excess.add(excess := max(-seconds, min(seconds, excess)))
@@ -218,7 +229,9 @@ class SaveScheduler:
             step_time = self._busy.value() or step_time
         excess = self._excess.value()
         excess = excess and max(0.0, excess)
-        return Timings(step_time, self._stall.value(), excess, self._write.value(), max(self._gaps))
+        of_saves = self._stall.value(), excess, self._write.value()
+        uploads = self.uploads
+        return Timings(step_time, *of_saves, max(self._gaps), uploads.cost, uploads.seconds)
 
     def conditions(self) -> Conditions | None:
         timings = self.timings()
@@ -245,7 +258,7 @@ class SaveScheduler:
         write = timings.write_time or size / _ASSUMED_BYTES_PER_SECOND
         wait = max(self.longest_step(), timings.longest_gap * gap_ahead)
         # Two writes, as one may be under way; and half as much again for bad luck.
-        return 1.5 * (wait + (timings.stall or 0) + 2 * write) + _SECONDS_TO_EXIT
+        return 1.5 * (wait + (timings.stall or 0) + 2 * write) + SECONDS_TO_EXIT
 
     def _add_slowing(self, seconds: float) -> None:
         self._signed_slowing += seconds
@@ -281,6 +294,7 @@ class SaveScheduler:
             return young and self._steps < _WARM_UP_STEPS
         return (
             self._saves_without_quiet >= _SAVES_PER_PROBE
+            and not self.uploads.is_beside_steps
             and self._quiet.count - self._quiet_at_save < _PROBE_STEPS
             and conditions.write_time > 0.01 * conditions.step_time
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 import os
 import re
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keepstep._arguments import argument_error, require_int
+from keepstep.engine.on_save import OnSave
 from keepstep.format.config import plain_config
 from keepstep.policy.intervals import Policy, check_policy
 from keepstep.policy.retention import Retention
@@ -43,6 +45,7 @@ class Settings:
     """In bytes. None derives the limit from the available memory."""
     went_back: str = ""
     """Under a trainer, the argument that has named a checkpoint to start from."""
+    on_save: OnSave | None = None
 
     @classmethod
     def checked(
@@ -57,8 +60,12 @@ class Settings:
         max_failed_saves: Any,
         mirror: Any = None,
         staging_limit: Any = "auto",
+        on_save: Any = None,
     ) -> Settings:
         check_policy(every)
+        if on_save is not None and (not callable(on_save) or inspect.iscoroutinefunction(on_save)):
+            accepted = "a function, not async, that takes a Checkpoint; or None"
+            raise argument_error("on_save", accepted, on_save, of_type=True)
         return cls(
             every,
             Retention(keep),
@@ -68,6 +75,7 @@ class Settings:
             require_int("max_failed_saves", max_failed_saves, "saves"),
             mirror=None if mirror is None else open_storage(mirror, "mirror"),
             staging_limit=_staging_limit(staging_limit),
+            on_save=on_save,
         )
 
 

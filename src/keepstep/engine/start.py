@@ -8,6 +8,7 @@ from keepstep.engine.colab_drive import adapt_to_drive
 from keepstep.engine.coordinators.base import Coordinator, Solo
 from keepstep.engine.frontend import Frontend
 from keepstep.engine.launch import Launch
+from keepstep.engine.memory_directory import warn_if_volatile
 from keepstep.engine.settings import Settings
 from keepstep.storage.base import Storage
 from keepstep.system.clock import Clock
@@ -32,4 +33,5 @@ def start_launch(
         from keepstep.drill.agent.launch import start_drilled
 
         return start_drilled(orders, storage, settings, clock, frontend, coordinator)
+    warn_if_volatile(storage, settings)
     return Launch(storage, settings, clock, frontend, coordinator)

@@ -50,6 +50,18 @@ class Past:
     """The same, or None if a launch has trained since. A process that still runs counts too."""
     left_at: int | None = None
     """The last step at which a run's block ended normally, however its process ended."""
+    losses: tuple[float, ...] = ()
+    """The uptime that ended in each of the latest failures that also lost the run directory."""
+    loss_count: int = 0
+    loss_uptime: float = 0.0
+    """The uptime since the last of those."""
+
+    def with_loss(self) -> Past:
+        """Return this past, given that its last failure has lost the run directory."""
+        losses = (*self.losses, self.loss_uptime)[-FAILURES_KEPT:]
+        return dataclasses.replace(
+            self, losses=losses, loss_count=self.loss_count + 1, loss_uptime=0.0
+        )
 
 
 @dataclass(frozen=True)
@@ -126,11 +138,20 @@ class LaunchRecord:
     """The mean time between failures that the policy acted on."""
     ledger: Ledger | None = None
     lineage: Lineage | None = None
+    uploads: int = 0
+    upload_period: float | None = None
+    """The time between two uploads to the mirror, as last chosen."""
+    loss_mtbf: float | None = None
+    """The mean time between losses of the run directory that ``upload_period`` was chosen for."""
+    mirror_step: int | None = None
+    on_save_done: tuple[int, ...] | None = None
+    """The launch and the step of the last checkpoint that ``on_save`` is done with."""
 
 
 _OPTIONAL_KEYS = (
     *("series", "startup", "pid_space", "heard", "parent", "first_step", "saving", "lead_in"),
     *("reached", "marks", "policy", "interval", "reason", "mtbf", "ledger", "lineage"),
+    *("uploads", "upload_period", "loss_mtbf", "mirror_step", "on_save_done"),
 )
 STORED_KEYS: dict[type, tuple[str, ...]] = {
     LaunchRecord: (
@@ -138,15 +159,23 @@ STORED_KEYS: dict[type, tuple[str, ...]] = {
         *("resumed_from", "step", "recovery_time", "timings", "durable_step", "saves"),
         *("bytes_written", "stall_total", "ended", "error", "exited", "past", *_OPTIONAL_KEYS),
     ),
-    Timings: ("step_time", "stall", "excess", "write_time", "longest_gap"),
+    Timings: (
+        *("step_time", "stall", "excess", "write_time", "longest_gap"),
+        *("upload_cost", "upload_time"),
+    ),
     Past: (
         *("failures", "failure_count", "uptime", "last_error"),
-        *("exited_at", "finished_at", "left_at"),
+        *("exited_at", "finished_at", "left_at", "losses", "loss_count", "loss_uptime"),
     ),
     Ledger: ("since", "work", "useful", "saving", "recovery", "downtime", "bytes_written"),
 }
 """The keys of a launch record. They are part of the format, so these fields keep their names."""
 _OPTIONAL = {name: getattr(LaunchRecord, name) for name in _OPTIONAL_KEYS}
+_OPTIONAL_PAST = {
+    name: getattr(Past, name)
+    for name in ("finished_at", "left_at", "losses", "loss_count", "loss_uptime")
+}
+_OPTIONAL_TIMINGS = {"upload_cost": None, "upload_time": None}
 
 
 def past_after(record: LaunchRecord, this_process: str = "", is_alive: bool = False) -> Past:
@@ -169,12 +198,15 @@ def past_after(record: LaunchRecord, this_process: str = "", is_alive: bool = Fa
     if record.recovery_time is None:
         return past
     # A killed launch died somewhere between two heartbeats.
-    uptime = past.uptime + record.uptime + (record.period / 2 if record.ended is None else 0)
+    lived = record.uptime + (record.period / 2 if record.ended is None else 0)
+    uptime, loss_uptime = past.uptime + lived, past.loss_uptime + lived
     error = f"{record.error} at step {record.step}" if record.ended == "error" else None
     if record.ended is None or (error is not None and error != past.last_error):
         failures = (*past.failures, uptime)[-FAILURES_KEPT:]
-        return Past(failures, past.failure_count + 1, 0.0, error, past.exited_at)
-    return dataclasses.replace(past, uptime=uptime, last_error=error)
+        of_losses = past.losses, past.loss_count, loss_uptime
+        count = past.failure_count + 1
+        return Past(failures, count, 0.0, error, past.exited_at, None, None, *of_losses)
+    return dataclasses.replace(past, uptime=uptime, last_error=error, loss_uptime=loss_uptime)
 
 
 def is_running(record: LaunchRecord) -> bool | None:
@@ -215,10 +247,12 @@ def read_record(storage: Storage, number: int) -> LaunchRecord:
 
 def parse_record(document: dict[str, Any], where: str) -> LaunchRecord:
     try:
-        past: dict[str, Any] = {"finished_at": None, "left_at": None, **document["past"]}
-        past["failures"] = tuple(past["failures"])
+        past: dict[str, Any] = {**_OPTIONAL_PAST, **document["past"]}
+        past["failures"], past["losses"] = tuple(past["failures"]), tuple(past["losses"])
+        done = document.get("on_save_done")
         nested = {
-            "timings": _build(Timings, document["timings"]),
+            "timings": _build(Timings, {**_OPTIONAL_TIMINGS, **document["timings"]}),
+            "on_save_done": None if done is None else (done[0], done[1]),
             "past": _build(Past, past),
             "ledger": _ledger(document.get("ledger")),
             "lineage": Lineage.parse(document.get("lineage")),
@@ -306,7 +340,7 @@ def _checks(kind: Any) -> dict[str, Callable[[Any], bool]]:
 def _check_of(hint: Any) -> Callable[[Any], bool]:
     options = [_check_of(option) for option in typing.get_args(hint)]
     if typing.get_origin(hint) is tuple:
-        return lambda value: all(map(options[0], value))
+        return lambda value: type(value) is tuple and all(map(options[0], value))
     if options:
         return lambda value: any(conforms(value) for conforms in options)
     if hint is float:

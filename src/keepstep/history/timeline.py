@@ -23,6 +23,9 @@ class Timings:
     write_time: float | None = None
     longest_gap: float = 0.0
     """The longest recent time between two steps, as for the code before or after the batch loop."""
+    upload_cost: float | None = None
+    """The total time by which one upload to the mirror slows the steps that overlap it."""
+    upload_time: float | None = None
 
     @property
     def save_cost(self) -> float | None:

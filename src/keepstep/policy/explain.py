@@ -98,7 +98,7 @@ def _trade_off(policy: MeasuredPolicy, conditions: Conditions, steps: int) -> st
         if policy.prior_mtbf is None or steps == budget_steps(conditions, policy.overhead):
             budget = f"saving may take {float(policy.overhead):g}% of the time"
             return f"{cost}, and until the first failure {budget}"
-        if steps < policy._best(conditions):
+        if steps < max(policy._best(conditions), budget_steps(conditions, policy.overhead)):
             uptime = duration_text(conditions.uptime)
             return (
                 f"the run has been up for only {uptime}, and puts little at risk while it is young"

@@ -16,6 +16,11 @@ _USUAL_MTBF = 500
 """In multiples of the save cost. At this MTBF the best period spends about 3% on saving."""
 _SHARE_AT_RISK = 0.25
 _NOT_WORTH_A_SAVE = 2.0
+_PRIOR_LOSS_MTBF = 3600.0
+_UPLOAD_BUDGET = 3
+_LEAST_UPLOAD_COST = 0.05
+"""As a share of an upload's time. A smaller cost is lost in the noise of the step times."""
+_CHEAPEST_UPLOAD = 1e-3
 CONFIDENCE = 0.9
 
 
@@ -51,6 +56,30 @@ def new_run_period(uptime: float) -> float:
     Such periods grow geometrically, so they add only a few saves to a whole run.
     """
     return max(_NOT_WORTH_A_SAVE, _SHARE_AT_RISK * uptime)
+
+
+def upload_period(cost: float, seconds: float, losses: Sequence[float], uptime: float) -> float:
+    """Return the time between two uploads to a mirror, each of which takes ``seconds``.
+
+    ``cost`` is the training time that one loses. ``losses`` are the uptimes that ended in a failure
+    which lost the run directory, and ``uptime`` is the time since the last.
+
+    The prior is that of all failures, as if each lost the directory. Until the first loss, uploads
+    keep to a budget, and within that the mirror has at least half of the run.
+    """
+    cost = max(cost, _LEAST_UPLOAD_COST * seconds, _CHEAPEST_UPLOAD)
+    mtbf = loss_mtbf(cost, losses, uptime)
+    period = optimal_period(cost, mtbf)
+    if not losses:
+        period = min(period, max(_NOT_WORTH_A_SAVE, uptime))
+        period = max(period, budget_period(cost, _UPLOAD_BUDGET))
+    return max(period, seconds)
+
+
+def loss_mtbf(cost: float, losses: Sequence[float], uptime: float) -> float:
+    """Estimate the mean time between the failures that lose the run directory."""
+    prior = scaled_prior(_PRIOR_LOSS_MTBF, cost) if losses else _PRIOR_LOSS_MTBF
+    return estimate_mtbf(losses, uptime, prior) or prior
 
 
 def scaled_prior(prior: float, save_cost: float) -> float:

@@ -29,6 +29,8 @@ _PERCENT = "a percentage of wall time above 0 and at most 100 (3 means 3%, 0.03 
 _RATE = 'failures per step, above 0 and at most 1 (for failures in time, give mtbf="6h")'
 _BOUND = 'a whole number of steps, or a duration with its unit such as "10m"'
 _NEVER = 2**62
+_YOUNG_RUN_BUDGETS = 3
+"""A new run may spend this many times its budget on its first few saves, so as to have some."""
 _ROUNDING = 1e-12
 """Keeps 1980.0000000000002 steps from being rounded up to 1981."""
 
@@ -248,6 +250,7 @@ class Adaptive(MeasuredPolicy):
     """Stay within ``overhead`` percent of wall time until a failure, then use the learned rate.
 
     ``prior_mtbf`` steadies the first estimates, and keeps cheap saves from running without pause.
+    A new run's first few saves come sooner, so that an early failure does not lose all of it.
     """
 
     overhead: float = 3
@@ -269,10 +272,12 @@ class Adaptive(MeasuredPolicy):
         steps = self._best(conditions)
         if conditions.failures:
             return steps
-        if conditions.uptime:  # 0 means that it was not given, as a real run always has some.
-            young = formulas.new_run_period(conditions.uptime)
-            steps = min(steps, _round(young / conditions.step_time))
-        return max(steps, budget_steps(conditions, self.overhead))
+        budget = budget_steps(conditions, self.overhead)
+        # An uptime of 0 was not given, as a real run always has some.
+        if not conditions.uptime or self.prior_mtbf is None:
+            return max(steps, budget)
+        young = _round(formulas.new_run_period(conditions.uptime) / conditions.step_time)
+        return min(max(steps, budget), max(young, _round_up(budget / _YOUNG_RUN_BUDGETS)))
 
     def _best(self, conditions: Conditions) -> int:
         """Return the interval that wastes least at the estimated MTBF."""

@@ -122,6 +122,7 @@ Rule = Last | Best | Milestones | Spaced
 _LASTING: dict[str, Any] = {"best": Best, "milestones": Milestones, "spaced": Spaced}
 """The rules that later launches must still honour, by the names that they are stored under."""
 _LAST_FINITE_KEPT = 4
+_NEWEST_IN_PLAY = 4
 
 
 class Retention:
@@ -161,6 +162,52 @@ class Retention:
         """Return the candidates that are kept for a reason other than ``Last``."""
         return self._wanted(candidates, [r for r in self._rules if not isinstance(r, Last)])
 
+    def earned(self, candidates: Sequence[C]) -> list[C]:
+        """Return the candidates that a ``Best`` or a ``Milestones`` of this launch keeps."""
+        rules = (rule for rule in self._rules if isinstance(rule, Best | Milestones))
+        return [c for rule in rules for c in _kept_by(rule, candidates)]
+
+    def most_kept(self) -> int:
+        """Return how many checkpoints ``Last`` and ``Best`` keep together, at most."""
+        best = sum(rule.n for rule in self._rules if isinstance(rule, Best))
+        return max(1, self._last()) + best
+
+    def in_play(
+        self, kept: Sequence[C], saves: int, also: Iterable[C]
+    ) -> tuple[list[C], Retention]:
+        """Return the few of ``kept`` that the next ``saves`` bear on, and rules for those alone.
+
+        The others are sure to stay that long, so a save need not look at thousands of them. The
+        result includes ``also``.
+        """
+        rules = [*self._rules, *rules_of(kept)]
+        if any(isinstance(rule, Spaced) for rule in rules):  # Each choice depends on the last.
+            return list(kept), self
+        window = _kept_by(Last(self._last()), kept) if self._last() else ()
+        few = [
+            *also,
+            *kept[-_NEWEST_IN_PLAY:],
+            *window[:saves],
+            *self.permanent(kept)[-2:],
+            *(c for c in kept if c.rules is None),
+            *self._judged(kept),
+        ]
+        ids = set(map(id, few))
+        last = Last(max(1, self._last() - sum(id(c) not in ids for c in window)))
+        others = [rule for rule in self._rules if not isinstance(rule, Last)]
+        return [c for c in kept if id(c) in ids], Retention([last, *others])
+
+    def _judged(self, kept: Sequence[C]) -> list[C]:
+        """Return the checkpoints that stay for their metrics or their health."""
+        found = [*[c for c in kept if not c.diverged][-1:], *_last_finite(kept)]
+        for rule, until in (*rules_of(kept).items(), *((r, math.inf) for r in self._rules)):
+            if isinstance(rule, Best):
+                found += rule._select([c for c in kept if c.launch <= until])
+        return found
+
+    def _last(self) -> int:
+        return max((rule.n for rule in self._rules if isinstance(rule, Last)), default=0)
+
     def permanent(self, candidates: Sequence[C]) -> list[C]:
         """Return the candidates that no later checkpoint will displace."""
         rules = (rule for rule in self._rules if isinstance(rule, Milestones | Spaced))
@@ -191,6 +238,21 @@ class Retention:
                 kept += _kept_by(rule, [c for c in candidates if c.launch <= until])
         wanted = {id(c) for c in kept}
         return [c for c in candidates if id(c) in wanted]
+
+
+class NewestOnly(Retention):
+    """Keeps only the newest checkpoint, in a directory in memory whose mirror keeps the others."""
+
+    def __init__(self) -> None:
+        super().__init__(Last(1))
+
+    def unwanted(self, candidates: Sequence[C]) -> list[C]:
+        return list(candidates[:-1])
+
+    def in_play(
+        self, kept: Sequence[C], saves: int, also: Iterable[C]
+    ) -> tuple[list[C], Retention]:
+        return list(kept), self
 
 
 def merged(stored: Iterable[Mapping[str, int]]) -> dict[str, int]:

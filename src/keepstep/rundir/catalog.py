@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from keepstep._log import warn
-from keepstep.errors import CorruptCheckpointError, StorageError, storage_errors
+from keepstep.errors import CorruptCheckpointError, KeepstepError, StorageError, storage_errors
 from keepstep.format.layout import SUFFIX
 from keepstep.format.manifest import MANIFEST, RUN_STEM, Manifest, rank_manifest_name
 from keepstep.history import records
@@ -102,6 +102,7 @@ def runs_in(storage: Storage) -> Sequence[Storage]:
     A framework's output directory gives the run of each prefix in it, and a native file gives its
     checkpoint. Any other path gives itself, whatever it holds, so the result is never empty.
     """
+    storage = holder_of(storage)
     if not isinstance(storage, LocalStorage):
         return [storage]
     if os.path.isfile(storage.root):
@@ -115,6 +116,17 @@ def runs_in(storage: Storage) -> Sequence[Storage]:
         return [beside if entry and beside.locate(entry.name) == storage.root else storage]
     inner = _runs_in_output_dir(storage)
     return [storage, *inner] if not inner or _is_run(storage) else inner
+
+
+def holder_of(run: Storage) -> Storage:
+    """Return the mirror of a finished run that has freed its directory in memory; or ``run``."""
+    if run.is_in_memory and not any(was_committed(run, folder) for folder in folders(run)):
+        with suppress(KeepstepError):
+            for number in records.launch_numbers(run)[-1:]:
+                record = records.read_record(run, number)
+                if record.mirror_step is not None and record.lineage and record.lineage.mirrors:
+                    return open_storage(record.lineage.mirrors[0])
+    return run
 
 
 def _runs_in_output_dir(output_dir: Storage) -> list[LocalStorage]:

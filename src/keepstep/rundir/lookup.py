@@ -57,6 +57,7 @@ def read_newest(
     if (idle := own_writers.get((os.getpid(), storage.root))) is not None:
         idle.wait()
     with storage_errors(f"could not read {storage.locate('')}"):
+        storage = catalog.holder_of(storage)
         for _ in range(catalog.RELISTINGS):
             with suppress(_Overtaken):
                 return _read_once(storage, use, best)

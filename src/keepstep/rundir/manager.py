@@ -44,7 +44,7 @@ class CheckpointManager:
         self._placer = FilePlacer(storage)
         self._warn_once = WarnOnce()
         self._short_of_space = False
-        self._diverged = False
+        self._diverged = self._is_first_of_step = False
 
     def write(self, snapshot: Snapshot) -> Written:
         folder = self.new_folder(snapshot.summary.step)
@@ -54,10 +54,8 @@ class CheckpointManager:
 
     def earlier_files(self, summary: Summary) -> EarlierFiles:
         """Return the files that the checkpoint with this ``summary`` may link to."""
-        # The last prune has listed them, and a file that has gone since is merely written again.
-        # But a failed save may have left a checkpoint, and a rollback may precede the first.
-        is_listed = self.newest is not None and self._tries == 1
-        known = self._pruner.known if is_listed else self._pruner.refresh()
+        # A file that has gone since the listing is merely written again.
+        known = self._pruner.in_play if self._is_listed() else self._pruner.refresh()
         if not any(map(self._pruner.contents.get, known)):
             return {}
         coming = Manifest(summary, {}, (), {}, {}, {}, unhealthy=self.unhealthy)
@@ -68,7 +66,19 @@ class CheckpointManager:
     def new_folder(self, step: int) -> str:
         self._confirm_lock()
         self._tries += 1
-        return catalog.new_folder(self._storage, step, self._series)
+        plain = catalog.name(step, self._series)
+        is_new = self._is_listed() and self._pruner.is_newest((self._series, step))
+        is_free = is_new and not self._storage.list(plain)
+        folder = plain if is_free else catalog.new_folder(self._storage, step, self._series)
+        self._is_first_of_step = folder == plain
+        return folder
+
+    def _is_listed(self) -> bool:
+        """Return whether the pruner knows the run's checkpoints, during a save.
+
+        A failed save may have left one more, and a rollback may precede a launch's first save.
+        """
+        return self.newest is not None and self._tries == 1
 
     def register(self, folder: str, manifest: Manifest) -> None:
         """Register the newly committed ``folder``, warn if it is unhealthy, and prune."""
@@ -119,6 +129,8 @@ class CheckpointManager:
 
     def inherit_metrics(self, manifest: Manifest) -> Manifest:
         """Add the metrics of the checkpoint that this one replaces, if the weights are equal."""
+        if self._is_first_of_step:
+            return manifest
         summary = manifest.summary
         same_step = catalog.at_step(self._storage, summary.step, self._series)
         same_step = [each for each in same_step if catalog.was_committed(self._storage, each)]
@@ -132,7 +144,8 @@ class CheckpointManager:
 
     def check_space(self, size: int) -> None:
         free = self._storage.free_bytes()
-        short = free is not None and free < size
+        # In memory, the next checkpoint already has its files.
+        short = free is not None and free < size and not self._storage.is_in_memory
         if short and not self._short_of_space:
             warn(
                 f"too little space for the next checkpoint: it needs {size:,} bytes, and "

@@ -26,6 +26,8 @@ class FileBuffer:
     memory: Bytes
     is_parameter: Sequence[bool] = ()
     touched: bool = False
+    spare: str | None = None
+    """The file in the run directory that ``memory`` is mapped from, if it is."""
     views: Any = None
     """A front end's cache of typed views into ``memory``. They are valid as long as this buffer."""
     pending: list[Callable[[], None]] = field(default_factory=list)
@@ -83,7 +85,7 @@ class StagingBuffers:
 
     def fill(self, leaves: Mapping[str, Sequence[Leaf]], copy_in: CopyIn) -> list[FileBuffer]:
         """Copy the leaves of the files that are reserved."""
-        buffers = list(self._buffers.values())
+        buffers = self._reserved()
         for buffer in buffers:
             members, layout = leaves[buffer.stem], buffer.layout
             buffer.touched = True
@@ -95,8 +97,15 @@ class StagingBuffers:
             copy_in(buffer, members)
         return buffers
 
+    def needs_prefault(self) -> bool:
+        """Return whether the next snapshot lacks memory that ``prefault`` would get."""
+        return False
+
     def release(self) -> None:
         self._buffers = {}
+
+    def _reserved(self) -> list[FileBuffer]:
+        return list(self._buffers.values())
 
 
 def _suits(buffer: FileBuffer, layout: Layout) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,7 +118,10 @@ class CopiedFile(TensorFile):
         return self._digests
 
     def write(self, storage: Storage, name: str) -> None:
-        storage.create(name, self.buffer.padded(), self.layout.size)
+        if self.buffer.spare is not None:
+            with suppress(FileNotFoundError):  # Its bytes are still here if the name was removed.
+                return storage.link(self.buffer.spare, name)
+        return storage.create(name, self.buffer.padded(), self.layout.size)
 
     def confirm(self) -> None:
         """Do nothing: a copy cannot change."""

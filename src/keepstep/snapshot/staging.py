@@ -14,6 +14,7 @@ from keepstep.format.manifest import Summary
 from keepstep.snapshot.buffers import CopyIn, StagingBuffers
 from keepstep.snapshot.files import CopiedFile, Digests, FrozenFile, LiveFile, TensorFile
 from keepstep.snapshot.snapshot import EncodedState, Snapshot
+from keepstep.snapshot.spares import SpareFiles
 from keepstep.snapshot.unchanged import UnchangedTensors
 from keepstep.system.memory import headroom, ranks_on_machine
 
@@ -32,9 +33,15 @@ class Staging:
     Do not call its methods while one of its snapshots is being written.
     """
 
-    def __init__(self, copy_in: CopyIn, limit: int | None = None) -> None:
-        """``limit`` is in bytes. By default it follows from the memory that is available."""
+    def __init__(
+        self, copy_in: CopyIn, limit: int | None = None, spares: SpareFiles | None = None
+    ) -> None:
+        """``limit`` is in bytes. By default it follows from the memory that is available.
+
+        With ``spares``, snapshots go straight into the run directory, and need no other memory.
+        """
         self.buffers = StagingBuffers()
+        self._spares = spares
         self._copy_in, self._limit = copy_in, limit
         self._unchanged: UnchangedTensors | None = None
         self._layouts: dict[str, Layout] = {}
@@ -49,7 +56,12 @@ class Staging:
     def take(self, summary: Summary, encoded: EncodedState) -> Snapshot:
         plan, share = self._plan(encoded), encoded.share
         whole = (lambda name: share.forms[name][1]) if share else None
-        filled = {buffer.stem: buffer for buffer in self.buffers.fill(plan.leaves, self._copy_in)}
+        try:
+            filled = {each.stem: each for each in self.buffers.fill(plan.leaves, self._copy_in)}
+        except OSError:
+            if self.buffers is not self._spares:
+                raise
+            filled = {}  # The directory is full. The write reports that, and is tried again.
         files: list[TensorFile] = []
         for stem, layout in plan.layouts.items():
             if stem in filled:
@@ -72,7 +84,8 @@ class Staging:
             self._unchanged.unfreeze()
 
     def release(self) -> None:
-        self.buffers.release()
+        for buffers in filter(None, {self.buffers, self._spares}):
+            buffers.release()
         self._digests, self._unchanged = {}, None
 
     def _plan(self, encoded: EncodedState) -> _Plan:
@@ -85,7 +98,10 @@ class Staging:
         files = {stem: self._frozen_file(stem, leaves[stem], encoded) for stem in frozen}
         self._digests = {stem: (file.layout, file.digests()) for stem, file in files.items()}
         sizes = {stem: layout.size for stem, layout in layouts.items() if stem not in frozen}
-        copied = list(sizes) if encoded.read is None else self._within_limit(sizes)
+        if self._spares is not None and encoded.read is not None and encoded.native is None:
+            self.buffers = self._spares
+        is_limited = encoded.read is not None and self.buffers is not self._spares
+        copied = self._within_limit(sizes) if is_limited else list(sizes)
         try:
             self.buffers.reserve({stem: layouts[stem] for stem in copied})
         except (OSError, MemoryError):  # As under ulimit -v, or with overcommit turned off.

@@ -52,6 +52,10 @@ class Storage(Protocol):
     has_lease: bool
     """Whether ``lock`` takes the lock from its current holder, where a disk would refuse."""
 
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether its files are in the machine's memory, and so survive only the process."""
+
     def lock(self) -> Lock:
         """Become the only writer. The job's other ranks may ``create`` files without the lock."""
 

@@ -8,12 +8,13 @@ import re
 import stat
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
 from os import path as paths
 
 from keepstep._arguments import argument_error
 from keepstep.storage.base import Span, draft_of
 from keepstep.storage.lock import FolderLock
-from keepstep.system import files, pages
+from keepstep.system import files, mounts, pages
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
@@ -36,6 +37,10 @@ class LocalStorage:
 
     def __reduce__(self) -> tuple[type[LocalStorage], tuple[str]]:
         return LocalStorage, (self.root,)
+
+    @cached_property
+    def is_in_memory(self) -> bool:
+        return mounts.is_in_memory(self.root)
 
     def locate(self, name: str) -> str:
         return paths.join(self.root, name) if name else self.root

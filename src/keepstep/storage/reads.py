@@ -11,6 +11,7 @@ import numpy as np
 
 from keepstep.errors import CorruptCheckpointError, StorageError
 from keepstep.storage.base import Storage
+from keepstep.system.mapped import map_to_read
 
 T = TypeVar("T")
 
@@ -29,6 +30,10 @@ def read_pieces(storage: Storage, name: str, size: int) -> Iterator[memoryview]:
             return piece[: file.read_into(start, piece)]
 
     starts = range(0, size, _PIECE)
+    if size > _PIECE and storage.is_in_memory and storage.size(name) == size:
+        data = map_to_read(storage.locate(name))
+        yield from (data[start : start + _PIECE] for start in starts)
+        return
     if len(starts) == 1 or not storage.has_high_latency:
         yield from map(read, starts)
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from contextlib import suppress
 from datetime import datetime
@@ -9,7 +10,9 @@ from typing import Any
 
 from keepstep._arguments import Duration, argument_error, is_bare_number, require_seconds
 from keepstep._log import warn
+from keepstep.system.clock import Clock
 
+SECONDS_TO_EXIT = 1.0
 Deadline = Duration | datetime | None
 
 _ACCEPTED = (
@@ -53,3 +56,8 @@ def _slurm_end_time(now: float) -> float | None:
         warn(f"{_SLURM_END}={text} is not a Unix time in the future, so no deadline is set")
         return None
     return float(text)
+
+
+def seconds_until(end: float | None, clock: Clock) -> float:
+    """Return how long a process may still wait, and yet exit before the Unix time ``end``."""
+    return math.inf if end is None else end - clock.unix() - SECONDS_TO_EXIT

@@ -40,3 +40,8 @@ def mount_of(path: str) -> Mount:
             if line.split(" ")[2:3] == [device]:
                 return Mount(device, *line.partition(" - ")[2].split(" ")[:2])
     return Mount()
+
+
+def is_in_memory(path: str) -> bool:
+    """Return whether the files under ``path`` are kept in memory, as in ``/dev/shm``."""
+    return mount_of(path).kind in ("tmpfs", "ramfs")

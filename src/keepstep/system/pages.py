@@ -19,7 +19,7 @@ _HUGE_FROM = 4 << 20
 _BOUNCE_SIZE = 1 << 20
 """With a larger buffer, the bytes would leave the CPU's cache before they are copied out."""
 _GATHER_SIZE = 2 * HUGE
-_MADV_WIPEONFORK = 18
+_MADV_WIPEONFORK, _MADV_POPULATE_READ = 18, 22
 _per_thread = threading.local()
 
 
@@ -35,6 +35,13 @@ def allocate(size: int) -> NDArray[np.uint8]:
             with suppress(OSError):
                 region.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(region, np.uint8)
+
+
+def populate(memory: NDArray[np.uint8]) -> None:
+    """Fault in the pages of a shared mapping, without changing them."""
+    # In parts, as no other thread can map or unmap memory during a call.
+    for at in range(0, len(memory), HUGE):
+        _libc().madvise(memory.ctypes.data + at, min(HUGE, len(memory) - at), _MADV_POPULATE_READ)
 
 
 def whole_pages(size: int) -> int:
@@ -80,6 +87,10 @@ def repack_into_pages(pieces: Iterable[memoryview]) -> Iterator[memoryview]:
     """
     block, used = _aligned(_GATHER_SIZE), 0
     for rest in map(np.asarray, pieces):
+        if not used and not rest.ctypes.data % PAGE and len(rest) >= PAGE:
+            whole = len(rest) - len(rest) % PAGE
+            yield rest[:whole].data
+            rest = rest[whole:]
         while len(rest):
             count = min(len(rest), len(block) - used)
             block[used : used + count], rest, used = rest[:count], rest[count:], used + count

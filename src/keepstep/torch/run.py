@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from keepstep.engine.settings import Settings
 from keepstep.loop.run import BaseRun
 from keepstep.policy.intervals import Adaptive, Policy
 from keepstep.policy.retention import Last, Rule
+from keepstep.rundir.catalog import Checkpoint
 from keepstep.storage import open_storage
 from keepstep.system.deadline import Deadline
 from keepstep.torch.data.held.choice import split_state
@@ -59,6 +60,9 @@ class Run(BaseRun):
             parameters that need no gradient. After a change is noticed, all are copied again.
         hide_copy: Whether CUDA tensors are copied within their device, and fetched during the
             next steps. Other tensors are copied at once.
+        on_save: Called with each checkpoint once it is durable, on rank 0 and in a background
+            thread. Calls that fall behind skip to the newest checkpoint, but never one that
+            ``Best`` or ``Milestones`` keeps, or the final one. An exception is only a warning.
     """
 
     def __init__(
@@ -80,6 +84,7 @@ class Run(BaseRun):
         staging_limit: int | str = "auto",
         frozen: bool | Module | Tensor | Iterable[Module | Tensor] = False,
         hide_copy: bool = False,
+        on_save: Callable[[Checkpoint], object] | None = None,
     ) -> None:
         storage = open_storage(directory)
         objects, loaders = split_state(state, "state")
@@ -96,6 +101,7 @@ class Run(BaseRun):
             max_failed_saves=max_failed_saves,
             mirror=mirror,
             staging_limit=staging_limit,
+            on_save=on_save,
         )
         super().__init__(storage, settings)
         frozen = check_frozen(frozen)

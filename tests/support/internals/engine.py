@@ -1,10 +1,11 @@
 """The engine, and what it asks of the history, the encoder and the machine."""
 
+import errno
 import threading
 from contextlib import contextmanager
 
 from keepstep.distributed import watchdog
-from keepstep.engine import launch
+from keepstep.engine import launch, memory_directory
 from keepstep.engine.scheduler import SaveScheduler
 from keepstep.engine.writer import Writer
 from keepstep.format import encode
@@ -17,6 +18,7 @@ from keepstep.snapshot.buffers import StagingBuffers
 from keepstep.snapshot.files import CopiedFile
 from keepstep.snapshot.snapshot import Snapshot
 from keepstep.system import deadline, memory
+from keepstep.system.mapped import MappedFile
 from tests.support.internals.patching import (
     after,
     before,
@@ -176,3 +178,29 @@ def encoding_item_by_item():
 
 def reads_numpy_rng_quickly():
     return rng._fields_hold_the_gaussian()
+
+
+def memory_with_room_for(size):
+    """As a directory in memory sees it."""
+    return returning(memory_directory, memory_directory.headroom, size)
+
+
+def without_leases():
+    """As in a sandbox whose kernel cannot tell who has a file open."""
+    return returning(MappedFile, MappedFile.is_open_elsewhere, None)
+
+
+def during_each_copy(action):
+    """``action()`` runs when a snapshot's first file is filled, and the others are not."""
+
+    def fill(real, buffers, leaves, copy_in):
+        return real(buffers, leaves, lambda *args: (copy_in(*args), action()))
+
+    return wrapping(StagingBuffers, StagingBuffers.fill, fill)
+
+
+def spares_that_cannot_grow():
+    def fail(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    return replacing(MappedFile, MappedFile.sized, fail)

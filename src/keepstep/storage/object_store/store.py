@@ -49,6 +49,7 @@ class ObjectStorage:
 
     can_rename_folders = has_empty_folders = False
     has_high_latency = has_lease = True
+    is_in_memory = False
 
     def __init__(self, address: Address) -> None:
         self.root = str(address)

@@ -25,6 +25,7 @@ from keepstep.rundir import catalog, commit, rollback
 from keepstep.rundir.catalog import Checkpoint
 from keepstep.rundir.reader import CheckpointReader, read_manifest
 from keepstep.rundir.restore import Restore, Resume, committed_folders
+from keepstep.snapshot.spares import remove_spares
 from keepstep.storage.base import Storage
 from keepstep.storage.reads import read_document
 from keepstep.tiers.mirror.index import MirrorIndex, age
@@ -45,6 +46,7 @@ class MirrorFetch:
     def __init__(self, primary: Storage, index: MirrorIndex, resume: Resume) -> None:
         self.failure: OSError | None = None
         """The mirror's error, if it failed half-way and the launch could continue without it."""
+        self.has_fetched = False
         self._primary, self._index, self._resume = primary, index, resume
         self._rollbacks = sorted({*rollback.read_rollbacks(primary), *index.rollbacks})
         self._damaged_in_primary: dict[str, CorruptCheckpointError] = {}
@@ -156,6 +158,7 @@ class MirrorFetch:
             theirs = set(records.launch_numbers(self._index.storage))
             lacking = theirs.difference(records.launch_numbers(self._primary))
             if lacking:
+                self.has_fetched |= max(theirs) in lacking
                 self._primary.make_folder(records.LAUNCHES)
                 with ThreadPoolExecutor(_RECORDS_AT_ONCE, "keepstep-fetch") as pool:
                     list(pool.map(fetch, sorted(lacking)))
@@ -189,10 +192,12 @@ class MirrorFetch:
         for begun in catalog.folders(self._primary):  # Killed fetches would fill the disk.
             if commit.PENDING in self._primary.list(begun):
                 commit.tidy(self._primary, begun)
+        remove_spares(self._primary)
         try:
             reader = CheckpointReader(self._index.storage, folder)
             notice(f"fetching step {reader.manifest.summary.step} from {reader.where}")
             self._undo.callback(commit.remove, self._primary, transfer(reader, self._primary))
+            self.has_fetched = True
         except CorruptCheckpointError as error:
             self._damaged_in_mirror[folder] = str(error)
             if self._newest_in_primary() is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from keepstep.policy.retention import Retention
 from keepstep.rundir import catalog, commit, dedup, restore, rollback
 from keepstep.rundir.catalog import Checkpoint
 from keepstep.rundir.lineage import RunTip
+from keepstep.rundir.prune import Consumer, pinned_by
 from keepstep.rundir.reader import CheckpointReader, read_manifest
 from keepstep.rundir.rollback import Rollback
 from keepstep.storage.base import Lock, Storage
@@ -22,9 +23,10 @@ from keepstep.tiers.mirror.identity import check_same_run
 from keepstep.tiers.mirror.transfer import transfer
 
 
-def checkpoint_id(checkpoint: Checkpoint) -> str:
-    """Return a string that is equal for all copies of a checkpoint, whatever their folders."""
-    return repr({**vars(checkpoint), "path": None})
+def checkpoint_id(checkpoint: Checkpoint) -> Hashable:
+    """Return a value that is equal for all copies of a checkpoint, whatever their folders."""
+    each = checkpoint
+    return each.step, each.created, each.launch, each.reason, each.size, repr(each.metrics)
 
 
 def age(checkpoint: Checkpoint | Summary) -> tuple[int, float, int]:
@@ -70,6 +72,7 @@ class MirrorIndex:
         """The tip that the first survey found. None until the mirror is known to be this run's."""
         self.answers = 0
         """Grows as a survey proceeds, which shows that a slow mirror is still answering."""
+        self.consumers: list[Consumer] = []
         self._primary = primary
         self._retention = retention
         self._lock: Lock | None = None
@@ -180,13 +183,16 @@ class MirrorIndex:
 
         The rules see only the mirror's checkpoints, so a loss in the primary removes nothing here.
         """
-        if not self._may_prune:
-            return
+        held = sorted(self.held.values(), key=age) if self._may_prune else []
         folder_of = {id(checkpoint): folder for folder, checkpoint in self.held.items()}
-        for checkpoint in self._retention.unwanted(sorted(self.held.values(), key=age)):
-            if not self.storage.is_link(folder := folder_of[id(checkpoint)]):
-                self._forget(folder)
-                commit.remove(self.storage, folder)
+        unwanted = [folder_of[id(each)] for each in self._retention.unwanted(held)]
+        with pinned_by(self.consumers, self.held) as pinned:
+            doomed = [f for f in unwanted if f not in pinned and not self.storage.is_link(f)]
+            for consumer in self.consumers:
+                consumer.offer({f: each for f, each in self.held.items() if f not in doomed})
+        for folder in doomed:
+            self._forget(folder)
+            commit.remove(self.storage, folder)
 
     def send_history(self, own: int) -> None:
         """Send this launch's record, and the first time also those that the mirror lacks."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -15,10 +14,12 @@ from keepstep.policy.retention import Retention
 from keepstep.rundir import catalog, rollback
 from keepstep.rundir.catalog import Checkpoint
 from keepstep.rundir.lineage import RunTip
+from keepstep.rundir.prune import Consumer
 from keepstep.rundir.restore import Restore, Resume, ResumePoint, check_resume, committed_folders
 from keepstep.storage.base import Storage
 from keepstep.system.clock import Clock
-from keepstep.tiers.base import Tier
+from keepstep.system.deadline import SECONDS_TO_EXIT, seconds_until
+from keepstep.tiers.base import Pace, Tier
 from keepstep.tiers.mirror.fetch import MirrorFetch
 from keepstep.tiers.mirror.identity import MissingMirrorError
 from keepstep.tiers.mirror.index import MirrorIndex
@@ -26,8 +27,6 @@ from keepstep.tiers.mirror.uploader import Uploader
 
 PATIENCE = 35.0
 """Seconds to wait for a silent mirror, if the launch can continue without it. Retries last 30 s."""
-_WAIT_WHEN_STOPPING = 120.0
-_SECONDS_TO_EXIT = 1.0
 
 
 class Mirror(Tier):
@@ -51,6 +50,7 @@ class Mirror(Tier):
         self._uploader = Uploader(self._index, retention, clock)
         self._launch: int | None = None
         self._flushed = False
+        self._fetch: MirrorFetch | None = None
         self._looking = threading.Thread(target=self._look, name="keepstep-mirror", daemon=True)
         self._survey_error: Exception | None = TimeoutError("it does not answer")
         """The outcome of the survey. It is a time-out until the survey has ended."""
@@ -74,6 +74,13 @@ class Mirror(Tier):
         problem = self._uploader.problem
         is_used = problem is None or isinstance(problem, MissingMirrorError)
         return self._index.storage.root if is_used else None
+
+    @property
+    def has_fetched(self) -> bool:
+        return self._fetch is not None and self._fetch.has_fetched
+
+    def add_consumer(self, consumer: Consumer) -> None:
+        self._index.consumers.append(consumer)
 
     def check_resume(self, resume: Resume) -> None:
         """Raise if neither tier can honour ``resume``."""
@@ -104,7 +111,7 @@ class Mirror(Tier):
             except OSError as error:
                 self._continue_without(error)
             else:
-                fetch = MirrorFetch(primary, self._index, resume)
+                self._fetch = fetch = MirrorFetch(primary, self._index, resume)
         if fetch is None:
             rollback.start_tracking(primary)
             return open_run(restore)
@@ -115,7 +122,7 @@ class Mirror(Tier):
             self._continue_without(fetch.failure)
         return opened
 
-    def start(self, record: LaunchRecord) -> None:
+    def start(self, record: LaunchRecord, pace: Pace) -> None:
         """Start the uploader. A new mirror first gets ``record``, which ties it to this run."""
         self._launch = record.number
         if self._uploader.problem is None and not self.tip.lineage.run:
@@ -124,10 +131,16 @@ class Mirror(Tier):
             except OSError as error:
                 self._can_start_alone = True  # A new mirror has nothing that this launch lacks.
                 self._continue_without(error)
-        self._uploader.start(record.number, after=self._looking.join)
+        self._uploader.start(record.number, pace, after=self._looking.join)
 
-    def pinned(self) -> AbstractContextManager[str | None]:
-        return self._uploader.paused()
+    def pinning(self, checkpoints: Mapping[str, Checkpoint]) -> AbstractContextManager[list[str]]:
+        return self._uploader.paused(checkpoints)
+
+    def await_copy(self) -> bool:
+        return self._uploader.await_upload()
+
+    def is_up_to_date(self) -> bool:
+        return self._uploader.is_up_to_date()
 
     def offer(self, checkpoints: Mapping[str, Checkpoint]) -> None:
         self._uploader.offer(checkpoints)
@@ -139,29 +152,16 @@ class Mirror(Tier):
     def stats(self) -> dict[str, float]:
         return self._uploader.stats()
 
-    def flush(self, is_stopping: Callable[[], bool]) -> None:
-        """Wait for the uploads. A launch that is stopping waits a limited time, and only warns."""
-        self._flushed, stopped_at = True, math.inf
-        limit = max(_WAIT_WHEN_STOPPING, 3 * self._uploader.seconds_for())
-
-        def time_left() -> float:
-            nonlocal stopped_at
-            now = self._clock.now()
-            stopped_at = min(stopped_at, now if is_stopping() else math.inf)
-            return min(stopped_at + limit - now, self._until_deadline())
-
-        if problem := self._uploader.drain(time_left):
-            message = (
-                f"the newest checkpoints are in {self._primary.root}, but not all are in the "
-                f"mirror {self._index.storage.root}: {problem}. The next launch from there "
-                "uploads them"
-            )
-            if not is_stopping():
-                raise StorageError(message)
-            warn(message)
+    def flush(self, time_left: Callable[[], float]) -> str | None:
+        self._flushed = True
+        problem = self._uploader.drain(time_left)
+        return problem and (
+            f"the newest checkpoints are in {self._primary.root}, but not all are in the mirror "
+            f"{self._index.storage.root}: {problem}. The next launch from there uploads them"
+        )
 
     def close(self) -> None:
-        """Send the launch's last record, and after an exception also any pending checkpoints."""
+        """Send the launch's last record, if the checkpoints have been flushed."""
         if self._launch is None:
             self._index.release()
             return
@@ -169,9 +169,7 @@ class Mirror(Tier):
         with suppress(KeepstepError):
             ended = records.read_record(self._primary, self._launch).ended
         try:
-            if ended == "error" and not self._flushed:
-                self.flush(lambda: True)
-            elif self._flushed and self._uploader.is_up_to_date():
+            if self._flushed and self._uploader.is_up_to_date():
                 give_up = self._clock.now() + PATIENCE
                 self._uploader.drain(
                     lambda: min(give_up - self._clock.now(), self._until_deadline())
@@ -181,14 +179,13 @@ class Mirror(Tier):
             # The next launch can take over a lease, but a folder stays locked until this is done.
             is_folder = not self._index.storage.has_lease
             self._uploader.stop(
-                min(PATIENCE, self._until_deadline()) if is_folder else _SECONDS_TO_EXIT
+                min(PATIENCE, self._until_deadline()) if is_folder else SECONDS_TO_EXIT
             )
         if ended == "finished" and is_up_to_date:
             exits.note_at_exit(self._index.storage, self._launch)
 
     def _until_deadline(self) -> float:
-        end = self._end_time
-        return math.inf if end is None else end - self._clock.unix() - _SECONDS_TO_EXIT
+        return seconds_until(self._end_time, self._clock)
 
     def _look(self) -> None:
         try:

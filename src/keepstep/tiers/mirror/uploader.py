@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
 from keepstep._log import WarnOnce, notice, warn
@@ -12,6 +13,7 @@ from keepstep.errors import CorruptCheckpointError, KeepstepError
 from keepstep.policy.retention import Retention
 from keepstep.rundir.catalog import Checkpoint
 from keepstep.system.clock import Clock
+from keepstep.tiers.base import Pace
 from keepstep.tiers.mirror import index
 from keepstep.tiers.mirror.index import MirrorIndex, age, checkpoint_id
 
@@ -22,6 +24,8 @@ _TRIES_AT_THE_END = 2
 _LAG_IN_SAVES = 3
 _LAG_IN_SECONDS = 600.0
 _ASSUMED_BYTES_PER_SECOND = 100e6
+_SHORTEST_WAIT = 0.05
+_LAST_OF_A_LOOP = ("end", "preemption", "deadline")
 
 
 class _Cancelled(Exception):
@@ -31,7 +35,8 @@ class _Cancelled(Exception):
 class Uploader:
     """Uploads checkpoints to the mirror on a thread, and retries after failures.
 
-    An uploader that falls behind skips to the newest checkpoint, and warns of the lag.
+    The newest checkpoint is sent once the mirror's is a period old. One that ends a launch or a
+    loop, or that a rule other than ``Last`` keeps, is sent at once.
     """
 
     def __init__(self, index: MirrorIndex, retention: Retention, clock: Clock) -> None:
@@ -40,7 +45,7 @@ class Uploader:
         self._index, self._retention, self._clock = index, retention, clock
         self._changed = threading.Condition()
         self._offered: dict[str, Checkpoint] = {}
-        self._damaged: dict[str, CorruptCheckpointError] = {}
+        self._damaged: dict[Hashable, CorruptCheckpointError] = {}
         self._uploading: str | None = None
         self._sent = self._size = 0
         self._is_cancelled = self._ended = self._is_due = False
@@ -54,10 +59,12 @@ class Uploader:
         self._next_warning = clock.now()
         self._warn_once = WarnOnce()
         self._thread: threading.Thread | None = None
+        self._pace: Pace | None = None
+        self._launch, self._started = 0, clock.unix()
 
-    def start(self, launch: int, after: Callable[[], None]) -> None:
+    def start(self, launch: int, pace: Pace, after: Callable[[], None]) -> None:
         """Start the thread. It first calls ``after``, which waits until the index is free."""
-        self._launch, self._is_due = launch, True
+        self._launch, self._pace, self._is_due = launch, pace, True
         self._was_unreachable = self.problem is not None
         self._thread = threading.Thread(
             target=self._run, args=(after,), name="keepstep-mirror", daemon=True
@@ -65,17 +72,24 @@ class Uploader:
         self._thread.start()
 
     @contextmanager
-    def paused(self) -> Iterator[str | None]:
-        """Yield the folder being uploaded, if any. No other upload begins inside the block."""
+    def paused(self, checkpoints: Mapping[str, Checkpoint]) -> Iterator[list[str]]:
+        """Yield the folders that are being uploaded or will be. None begins inside the block."""
         with self._changed:
-            yield self._uploading
+            pending = self._pending(self._intact(checkpoints))
+            yield [*pending, *filter(None, [self._uploading])]
+
+    def await_upload(self) -> bool:
+        """Wait a moment for an upload to end. Return False if none is due, or uploads fail."""
+        with self._changed:
+            if self._ended or self.problem or not (self._uploading or self._due()):
+                return False
+            self._changed.wait(0.1)
+            return True
 
     def offer(self, checkpoints: Mapping[str, Checkpoint]) -> None:
         """Take note of the run's current checkpoints, by folder, and wake the thread."""
         with self._changed:
-            self._offered = {
-                f: c for f, c in checkpoints.items() if checkpoint_id(c) not in self._damaged
-            }
+            self._offered = self._intact(checkpoints)
             newest = max(self._offered.values(), key=age, default=None)
             if newest and not (
                 self._unsent and checkpoint_id(self._unsent[-1]) == checkpoint_id(newest)
@@ -84,9 +98,7 @@ class Uploader:
             self._furthest = max(self._furthest, newest.step if newest else 0)
             self._catch_up()
             self._warn_of_lag()
-            if self.problem is None:  # Otherwise the pause between tries is kept.
-                self._is_due = True
-                self._changed.notify_all()
+            self._changed.notify_all()
 
     def drain(self, time_left: Callable[[], float]) -> str | None:
         """Wait until no upload is pending. Return None, or the reason why that did not happen."""
@@ -143,7 +155,9 @@ class Uploader:
         self._unsent = [each for each in self._unsent if age(each) > newest]
 
     def _warn_of_lag(self) -> None:
-        is_late = self._lag() > (1.0 if len(self._unsent) > _LAG_IN_SAVES else _LAG_IN_SECONDS)
+        size = self._unsent[-1].size if self._unsent else 0
+        overdue = self._lag() - self._period() - 2 * self.seconds_for(size)
+        is_late = overdue > (1.0 if len(self._unsent) > _LAG_IN_SAVES else _LAG_IN_SECONDS)
         if is_late and len(self._unsent) > 1 and self._clock.now() >= self._next_warning:
             self._next_warning = self._clock.now() + _LAG_IN_SECONDS
             step = index.newest_step(self._index.held.values())
@@ -153,8 +167,36 @@ class Uploader:
                 f"{has}, and step {self._unsent[-1].step} is saved. Uploads skip to the newest"
             )
 
-    def _pending(self) -> list[str]:
-        return index.pending_uploads(self._retention, self._offered, self._index.held.values())
+    def _intact(self, checkpoints: Mapping[str, Checkpoint]) -> dict[str, Checkpoint]:
+        return {f: c for f, c in checkpoints.items() if checkpoint_id(c) not in self._damaged}
+
+    def _pending(self, offered: Mapping[str, Checkpoint] | None = None) -> list[str]:
+        offered = self._offered if offered is None else offered
+        return index.pending_uploads(self._retention, offered, self._index.held.values())
+
+    def _due(self) -> list[str]:
+        """Return the pending uploads, less a newest checkpoint that can wait for its turn."""
+        pending = self._pending()
+        if not pending or self._is_draining or self._seconds_to_turn() <= 0:
+            return pending
+        lacking = (self._offered[folder] for folder in pending)
+        both = sorted([*self._index.held.values(), *lacking], key=age)
+        newest, earned = both[-1], self._retention.earned(both)
+        if newest.reason in _LAST_OF_A_LOOP or any(each is newest for each in earned):
+            return pending
+        return [folder for folder in pending if self._offered[folder] is not newest]
+
+    def _period(self) -> float:
+        return self._pace.period() if self._pace else 0.0
+
+    def _seconds_to_turn(self) -> float:
+        """Return how long it is until the mirror's newest checkpoint is a period old."""
+        if (newest := max(self._index.held.values(), key=age, default=None)) is None:
+            return 0.0
+        saved = newest.created
+        if newest.launch != self._launch:  # Another machine's clock may be ahead of this one's.
+            saved = min(saved, self._started)
+        return saved + self._period() - self._clock.unix()
 
     def _run(self, after: Callable[[], None]) -> None:
         try:
@@ -170,7 +212,13 @@ class Uploader:
 
     def _await_turn(self, pause: float) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._is_due or self._ended, pause)
+            until = time.monotonic() + pause
+            while not (self._is_due or self._ended) and (left := until - time.monotonic()) > 0:
+                if self.problem is None and self._pending():  # After a failure the pause is kept.
+                    if self._due():
+                        break
+                    left = min(left, max(_SHORTEST_WAIT, self._seconds_to_turn()))
+                self._changed.wait(left)
             self._is_due, self._busy = False, not self._ended
             return self._busy
 
@@ -188,7 +236,7 @@ class Uploader:
             self._report(problem)
             self._tries += 1
             self._busy = False
-            self._is_due = problem is None and (self._is_due or bool(self._pending()))
+            self._is_due &= problem is None
             self._changed.notify_all()
 
     def _upload_next(self) -> None:
@@ -196,20 +244,23 @@ class Uploader:
         index.send_history(self._launch)  # First, so that no checkpoint lacks its launch record.
         with self._changed:
             self._catch_up()
-            if self._ended or not (pending := self._pending()):
+            if self._ended or not (pending := self._due()):
                 return
             # Alternate newest and oldest, or on a slow link a milestone would never be sent.
             folder = pending[-1 if self._older_is_next and not self._is_draining else 0]
             self._older_is_next = folder == pending[0] and len(pending) > 1
             self._uploading, checkpoint = folder, self._offered[folder]
             self._sent, self._size, self._is_cancelled = 0, checkpoint.size, False
-        began = self._clock.now()
+        assert self._pace is not None
+        began, seconds = self._clock.now(), None
+        self._pace.began()
         try:
             index.upload(folder, self._launch, self._progress)
-            self._seconds = self._clock.now() - began
+            self._seconds = seconds = self._clock.now() - began
         except CorruptCheckpointError as error:
             self._skip_damaged(folder, checkpoint, error)
         finally:
+            self._pace.ended(seconds)
             with self._changed:
                 self._uploading = None
                 self._catch_up()
