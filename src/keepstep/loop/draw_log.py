@@ -62,6 +62,11 @@ class DrawLog:
     def stop_replaying(self) -> None:
         self._recorded = min(self._recorded, self.draws)
 
+    def outgrows(self, length: int | None) -> bool:
+        """Return whether a pass of ``length`` draws needs more notes than are kept."""
+        expected = (len(self._notes) - 1) * max(1.0, (length or 0) / max(1, self.draws))
+        return len(self._notes) > 2 and expected >= 2 * NOTES_KEPT - 1
+
     def export(self) -> dict[str, Any]:
         return {"draws": self.draws, "notes": self._notes, "prints": list(self._fingerprints)}
 

@@ -97,9 +97,9 @@ def is_loader_iterator(value: object) -> bool:
 
 
 def running_iterator(loader: Any) -> Any:
-    """Return torch's own iterator that has a loader's persistent workers, or None."""
+    """Return torch's or torchdata's iterator with a loader's persistent workers, or None."""
     iterator = getattr(loader, "_iterator", None)
-    return iterator if is_loader_iterator(iterator) else None
+    return iterator if isinstance(iterator, LoaderIterator) else None
 
 
 def set_running_iterator(loader: Any, iterator: Any) -> None:
@@ -152,6 +152,10 @@ class RunningPass(Iterator[Any]):
             stream = getattr(fetcher, "dataset_iter", None)
             return getattr(fetcher, "ended", False) or getattr(stream, "gi_frame", 0) is None
         return bool(iterator._shutdown or iterator._rcvd_idx >= iterator._send_idx)
+
+    @property
+    def has_lost_a_worker(self) -> bool:
+        return not all(worker.is_alive() for worker in self._iterator()._workers)
 
     def is_over(self, loader: Any) -> bool:
         """Return whether this is a pass over ``loader``."""

@@ -2,50 +2,38 @@
 
 from __future__ import annotations
 
-import copy
-from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from keepstep.loop.cursor import Saved
-from keepstep.loop.draw_log import END
-from keepstep.objects.rng import RngStates
+from keepstep.torch.data.prefetch import Prefetch
 from keepstep.torch.data.registry import LoaderRegistry
 from keepstep.torch.rng import CpuRngSet
 
 
-class _BeforeDraw(NamedTuple):
-    """The loader's position and the random number generators' states before one draw."""
-
-    number: int
-    place: Saved
-    rng: RngStates
-
-
 class TrackedLoader:
-    """Iterates a loader for a framework, and can export and resume its position.
-
-    Prefetched batches are not stored. A resume goes back to before them, and draws them again.
-    """
+    """Iterates a loader for a framework, and can export and resume its position."""
 
     def __init__(self, registry: LoaderRegistry, rng: CpuRngSet) -> None:
         self.loader: Any = None
         self.dormant = False
         """While this is set, each pass is empty and costs nothing."""
-        self.draws = 0
-        """The calls of ``next`` in this pass, including those that found it exhausted."""
         self.registry = registry
         self._rng = rng
-        self._source: Iterator[Any] | None = None
-        self._history: deque[_BeforeDraw] = deque(maxlen=0)
-        self._prefetched: deque[Any] = deque()
+        self._pass: Prefetch | None = None
+        self._reads_ahead = 0
         self._resumed = False
+
+    @property
+    def draws(self) -> int:
+        """The calls of ``next`` in this pass, including those that found it exhausted."""
+        return 0 if self._pass is None else self._pass.draws
 
     def track(self, loader: Any, reads_ahead: int) -> None:
         """Iterate ``loader`` from now on. At most ``reads_ahead`` draws are ever prefetched."""
         if loader is not self.loader:
             self.close()
-            self.loader, self._history = loader, deque(maxlen=reads_ahead)
+            self.loader, self._reads_ahead = loader, reads_ahead
             self.registry.meet(loader)
 
     def __len__(self) -> int:
@@ -56,7 +44,7 @@ class TrackedLoader:
             return iter(())
         if not self._resumed:
             self.close()
-            self._source = self.registry.open(self.loader, 1, None, 0, 0)
+            self._begin(self.registry.open(self.loader, 1, None, 0, 0), 0)
         self._resumed = False
         return _Pass(self)
 
@@ -66,44 +54,31 @@ class TrackedLoader:
         if saved is None:
             return
         with self._rng.preserved():
-            self._source = self.registry.resume(self.loader, 1, None, saved["place"], 0)
-            self.draws = self.registry.taken
-            for offset, states in enumerate(saved["ahead"]):
-                self._rng.set(states)
-                self._prefetched.append(self._fetch(self.draws + offset))
+            source = self.registry.resume(self.loader, 1, None, saved["place"], 0)
+            self._begin(source, self.registry.taken).draw_again(saved["ahead"])
         self._resumed = True
 
     def skip(self, count: int) -> None:
         """Make the next pass begin after ``count`` draws, where only that count is known."""
-        self._source = self.registry.skip(self.loader, count)
-        self.draws, self._resumed = count, True
+        self._begin(self.registry.skip(self.loader, count), count)
+        self._resumed = True
 
     def export(self, used: int) -> Saved | None:
         """Return the position after ``used`` draws of this pass, or None between passes."""
-        if self._source is None:
-            return None
-        ahead = [before for before in self._history if before.number >= used]
-        place = ahead[0].place if ahead else self.registry.place()
-        return {"place": place, "ahead": [before.rng for before in ahead]}
+        return None if self._pass is None else self._pass.export(used)
 
     def close(self) -> None:
         self.registry.close()
-        self._source, self.draws, self._resumed = None, 0, False
-        self._history.clear()
-        self._prefetched.clear()
+        self._pass, self._resumed = None, False
 
     def draw(self) -> Any:
-        item = self._prefetched.popleft() if self._prefetched else self._fetch(self.draws)
-        self.draws += 1
-        return item
+        if self._pass is None:
+            raise StopIteration
+        return next(self._pass)
 
-    def _fetch(self, number: int) -> Any:
-        if self._source is None:
-            return END
-        if self._history.maxlen and (place := self.registry.place()) is not None:
-            place["own"] = copy.deepcopy(place["own"])  # It may point into the live dataset.
-            self._history.append(_BeforeDraw(number, place, self._rng.get()))
-        return next(self._source, END)
+    def _begin(self, source: Iterator[Any], draws: int) -> Prefetch:
+        self._pass = Prefetch(source, self.registry.place, self._rng, self._reads_ahead, draws)
+        return self._pass
 
 
 class _Pass(Iterator[Any]):
@@ -111,6 +86,4 @@ class _Pass(Iterator[Any]):
         self._tracked = tracked
 
     def __next__(self) -> Any:
-        if (item := self._tracked.draw()) is END:
-            raise StopIteration
-        return item
+        return self._tracked.draw()

@@ -7,8 +7,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from keepstep.loop.cursor import Saved
-from keepstep.torch.data.loader_hooks import swapped
-from keepstep.trainers.loader import TrackedLoader
+from keepstep.torch.data.wrappers import AccelerateWrapper, StandIn, wrapper_class
 from keepstep.trainers.session import Session
 
 
@@ -19,29 +18,28 @@ class Loader:
         self.used = 0
         """The batches that the Trainer has taken in this epoch."""
         self._loader = loader
-        self._rank, world_size = session.ranks.rank, session.ranks.size
-        self._is_wrapped = "base_dataloader" in getattr(loader, "__dict__", ())
-        self._dispatches = self._is_wrapped and hasattr(type(loader), "_fetch_batches")
-        # When rank 0 reads for all ranks, one batch is made of one draw for each rank.
-        self._draws_a_batch = world_size if self._dispatches and not loader.split_batches else 1
-        base = loader.base_dataloader if self._is_wrapped else loader
-        self._tracked = session.track(name, base, 2 * self._draws_a_batch * self._is_wrapped)
+        self._rank = session.ranks.rank
+        is_wrapped = wrapper_class(loader) is AccelerateWrapper
+        self._wrapper = wrapper = AccelerateWrapper(loader) if is_wrapped else None
+        self._dispatches = wrapper is not None and wrapper.dispatches
+        self._draws_a_batch = wrapper.draws_a_batch if wrapper else 1
+        base, reads_ahead = (wrapper.base, wrapper.reads_ahead) if wrapper else (loader, 0)
+        self._tracked = session.track(name, base, reads_ahead)
 
     @contextmanager
     def tracked(self) -> Iterator[Any]:
         """Yield the object that the Trainer must iterate for this pass to be tracked."""
-        proxy = _LoaderProxy(self._tracked)
-        with closing(self._tracked):
-            if self._is_wrapped:
-                with swapped(self._loader, base_dataloader=proxy):
-                    yield self._loader
-            else:
-                yield proxy
+        with closing(self._tracked) as tracked:
+            if self._wrapper is None:
+                yield StandIn(tracked.loader, tracked.__iter__)
+                return
+            with self._wrapper.drawing_from(tracked.__iter__, resumed=False):
+                yield self._loader
 
     @property
     def has_ended(self) -> bool:
         """Whether Accelerate's wrapper has yielded the last batch of the pass."""
-        return self._is_wrapped and bool(self._loader.end_of_dataloader)
+        return self._wrapper is not None and self._wrapper.has_ended
 
     def skip(self, batches: int, epoch: int) -> None:
         """Skip ``batches``, for a checkpoint of the Trainer's own, which has only that count."""
@@ -50,12 +48,17 @@ class Loader:
         self.used = batches
 
     def export(self) -> Saved:
-        return {"used": self.used, "pass": self._tracked.export(self.used * self._draws_a_batch)}
+        saved = {"used": self.used, "pass": self._tracked.export(self.used * self._draws_a_batch)}
+        return {**saved, "padding": self._wrapper and self._wrapper.padding}
 
     def resume(self, saved: Saved, epoch: int) -> None:
         self._set_epoch(epoch)
         self._tracked.resume(saved["pass"])
         self.used = saved["used"]
+        if self._wrapper is not None and saved["pass"] is not None:
+            self._wrapper.padding = (
+                None if "resized" in saved["pass"]["place"] else saved.get("padding")
+            )
         if saved["pass"] is not None and not self._dispatches:  # A new batch size shifts the count.
             self.used += self._tracked.draws - saved["pass"]["place"]["taken"]
 
@@ -65,24 +68,3 @@ class Loader:
         for owner in (self._loader, wrapped_sampler):
             if hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
-
-
-class _LoaderProxy:
-    """Looks like the loader to Accelerate, but iterates through its ``TrackedLoader``."""
-
-    def __init__(self, tracked: TrackedLoader) -> None:
-        self.__tracked = tracked
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__tracked.loader, name)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.__tracked)
-
-    def __len__(self) -> int:
-        return len(self.__tracked)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Accelerate's wrapper reports this class, so that it passes for a DataLoader."""
-        return type(self.__tracked.loader)

@@ -1,6 +1,7 @@
 """A loader in ``state`` continues from its place, however the script iterates it."""
 
 import itertools
+import os
 import random
 from contextlib import suppress
 from functools import partial
@@ -13,10 +14,13 @@ from tqdm import tqdm
 from keepstep import Every
 from keepstep.errors import ArgumentTypeError
 from keepstep.torch import Run
+from tests.support import jobs
 from tests.support import loaders as kinds
 from tests.support.exactness import assert_exact, noise, seed_all
 from tests.support.loaders import Ahead, Augmented, Logged, forever, learn, make_model
+from tests.support.quick_start import starting_quickly
 from tests.support.runs import Crash
+from tests.support.sweeps import long
 
 WORKERS = {"num_workers": 2, "prefetch_factor": 1}
 PERSISTENT = {**WORKERS, "persistent_workers": True}
@@ -186,6 +190,32 @@ def wraps_what_is_in_state(open_run, point, make):
     return training.model
 
 
+def counts_its_ticks(open_run, point, make):
+    loader = make()
+    training = Training(point, loader=loader)
+    with open_run(training.state) as run:
+        for _ in run.epochs(2):
+            for number, batch in tqdm(enumerate(loader, 1), disable=True):
+                training.step(run, batch * number)
+                run.tick()
+        while run.step < 16:
+            for number, batch in enumerate(loader):
+                training.step(run, batch * number)
+                run.tick()
+    return training.model
+
+
+def validates(open_run, point, make):
+    held_out, training = make(size=3), Training(point)
+    with open_run(training.state) as run:
+        for epoch in run.epochs(3):
+            for batch in run.batches(shuffled(4)):
+                training.step(run, batch)
+            point(run, "tail", epoch)
+            run.vars[epoch] = list(held_out)
+    return training.model, run.vars
+
+
 def zipped(loader):
     return zip(loader, itertools.repeat(torch.ones(1, 3)))
 
@@ -211,12 +241,15 @@ SCRIPTS = {
     "unheld_ahead": partial(given_to_batches, wrap=Ahead, held=False),
     "unheld_sampled": partial(given_to_batches, held=False, sample=True),
     "ticks_ahead": partial(ticks_in_epochs, wrap=Ahead),
+    "counts_its_ticks": counts_its_ticks,
+    "unheld_validation": validates,
     "wrapped_outside": wraps_what_is_in_state,
 }
 QUICK = [
     *((name, "none") for name in SCRIPTS if "unheld" not in name and "batches" not in name),
     *((name, "persistent") for name in ("made_above", "each_epoch", "unheld_ahead")),
     ("unheld_sampled", "persistent"),
+    ("unheld_validation", "persistent"),
     ("batches_zipped", "none"),
 ]
 
@@ -232,6 +265,49 @@ def test_killed_at_some_steps(tmp_path, name, options):
 def test_killed_at_every_step(tmp_path, name, options):
     make = partial(shuffled, **OPTIONS[options])
     assert_exact(SCRIPTS[name], tmp_path, strides=(1,), make=make)
+
+
+def spawning(script, *arguments, **options):
+    os.environ.update(starting_quickly(os.environ))
+    return script(*arguments, **options)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "options"), [("made_above", PERSISTENT), ("remakes", WORKERS)])
+def test_spawned_workers(tmp_path, name, options):
+    make = partial(shuffled, 15, **options | {"num_workers": 1}, multiprocessing_context="spawn")
+    assert_exact(partial(spawning, SCRIPTS[name]), tmp_path, strides=(5,), make=make)
+
+
+def endless_on_rank(rank, steps):
+    sampler = DistributedSampler(range(24), rank.size, rank.number)
+    loader, seen = DataLoader(range(24), 2, sampler=sampler), []
+    with rank.open({"loader": loader, "weight": torch.zeros(1)}) as run:
+        batches = forever(loader)
+        for _ in run.steps(steps):
+            seen += next(batches).tolist()
+    return seen
+
+
+@pytest.mark.parametrize(("before", "after", "steps"), [(3, 2, 5), long(1, 2, 7)])
+def test_another_world_size_splits_the_rest_of_the_pass(tmp_path, before, after, steps):
+    first = jobs.launch(endless_on_rank, before, tmp_path, {"steps": 2})
+    second = jobs.launch(endless_on_rank, after, tmp_path, {"steps": steps})
+    assert sorted(itertools.chain(*jobs.results(first + second))) == list(range(24))
+
+
+def test_a_count_around_a_progress_bar_is_named_unless_only_printed(tmp_path, warned):
+    loader = DataLoader(range(3))
+    with Run(tmp_path, {"data": loader}) as run:
+        for number, _ in enumerate(tqdm(loader, disable=True)):
+            print(number)
+            run.tick()
+    assert warned() == []
+    with Run(tmp_path / "used", {"data": loader}) as run:
+        for number, _ in enumerate(tqdm(loader, disable=True)):
+            run.vars["number"] = number
+            run.tick()
+    assert len(warned()) == 1 and "tqdm(enumerate(loader))" in warned()[0]
 
 
 def other(kind, **options):

@@ -136,20 +136,71 @@ def test_with_a_seed_the_worker_count_may_change(tmp_path, warned):
     assert bits(batches_of(tmp_path / "other", loader(), seed=2)) != bits(whole)
 
 
-def test_workers_that_cannot_be_followed_are_named(tmp_path, warned):
+def test_workers_that_cannot_be_followed_are_named_by_the_first_save(tmp_path, warned):
     def loader():
         return kinds.Doubling(range(4), num_workers=1, persistent_workers=True, shuffle=True)
 
-    whole = batches_of(tmp_path / "whole", loader())
-    parts = batches_of(tmp_path / "run", loader(), 6) + batches_of(tmp_path / "run", loader())
-    assert bits(parts) == bits(whole)
-    assert len(warned()) == 1 and "persistent workers of this Doubling" in warned()[0]
+    first = batches_of(tmp_path / "run", loader(), 1)
+    assert len(warned()) == 1 and "Set persistent_workers=False" in warned()[0]
+    parts = first + batches_of(tmp_path / "run", loader(), 6)
+    parts += batches_of(tmp_path / "run", loader())
+    assert len(warned()) == 2 and "persistent workers of this Doubling" in warned()[1]
+    assert bits(parts) == bits(batches_of(tmp_path / "whole", loader()))
 
 
-def test_an_iterator_that_may_be_shared_is_named(tmp_path, warned):
-    batches_of(tmp_path, kinds.endless(), crash_at=2, limit=2)
-    batches_of(tmp_path, kinds.endless(), limit=2)
-    assert len(warned()) == 1 and "starts over" in warned()[0]
+class OneIterator(DataLoader):
+    """Keeps one iterator over an endless sampler, as timm's and YOLO's loaders do."""
+
+    def __init__(self, size):
+        super().__init__(range(size), sampler=kinds.forever(range(size)))
+        self.size, self.iterator = size, super().__iter__()
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        for _ in range(self.size):
+            yield next(self.iterator)
+
+
+class ShufflesItsData:
+    def __init__(self):
+        self.data = torch.arange(5 << 20).reshape(-1, 4)
+
+    def __iter__(self):
+        self.data = self.data.roll(random.randrange(1, 99), 0)
+        return iter(self.data[:6])
+
+
+class Drawn:
+    def __iter__(self):
+        left = list(range(30))
+        while left:
+            yield left.pop(random.randrange(len(left)))
+
+    def __len__(self):
+        return 30
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: OneIterator(9), "Use a plain DataLoader with persistent_workers=True"),
+        (ShufflesItsData, "Have it shuffle indices"),
+        (lambda: DataLoader(range(30), sampler=Drawn()), "give it a generator of its own"),
+    ],
+)
+@tuned(draw_log_notes=4)
+def test_what_a_resume_would_lose_is_named_in_the_first_epoch(tmp_path, warned, make, words):
+    batches_of(tmp_path, make(), crash_at=5)
+    assert len(warned()) == 1 and words in warned()[0]
+
+
+def test_one_iterator_for_all_epochs_goes_on_after_the_first(tmp_path, warned):
+    whole = batches_of(tmp_path / "whole", kinds.endless(), limit=2)
+    first = batches_of(tmp_path / "run", kinds.endless(), crash_at=2, limit=2)
+    assert bits(first + batches_of(tmp_path / "run", kinds.endless(), limit=2)) == bits(whole)
+    assert warned() == []
 
 
 def test_reading_again_shows_progress(tmp_path, warned, caplog):

@@ -4,4 +4,6 @@
 base class in ``cursor``. ``sampler_state`` saves what a loader keeps between passes. ``partition``
 and ``reshard`` handle a change of world size. ``parts`` saves what training changes in datasets
 and samplers. ``held`` has the loaders in ``state``, and ``observer`` watches all other DataLoaders.
+``wrapped`` tracks the loaders of Accelerate and Fabric, which ``wrappers`` describes. ``streams``
+and ``shuffle_buffer`` find the place in a stream of the ``datasets`` library.
 """

@@ -23,6 +23,7 @@ from keepstep.objects.attributes import Attributes, Saved
 from keepstep.objects.capture import SEQUENCES, TYPE, Origins
 from keepstep.torch.copy import devices
 from keepstep.torch.data.search import is_loader, parts_of
+from keepstep.torch.data.wrappers import wrapper_class
 from keepstep.torch.state.kinds import TorchKinds
 from keepstep.torch.state.objects import content_hash
 
@@ -33,7 +34,9 @@ _MISSING = object()
 _SMALL = 256
 
 
-class _PartKinds(TorchKinds):
+class PartKinds(TorchKinds):
+    """Tells which attributes of a loader's part are its own state."""
+
     def is_code(self, value: Any) -> bool:
         if isinstance(value, torch.nn.Module):  # A collator may hold the model.
             return next(value.parameters(), None) is not None
@@ -44,14 +47,16 @@ class _PartKinds(TorchKinds):
             return {}
         if is_loader(value):
             return parts_of(value)
+        if (wrapper := wrapper_class(value)) is not None:
+            return {wrapper.count_name: vars(value)[wrapper.count_name]}
         found = super().watched_attributes(value)
         if type(value).__module__.startswith("datasets."):  # The rest is its place in a pass.
             return {name: x for name, x in found.items() if name == "_epoch"}
-        shared = {name + _SHARED: x.value for name, x in found.items() if _is_shared(x)}
+        shared = {name + _SHARED: x.value for name, x in found.items() if is_shared(x)}
         return {name: x for name, x in found.items() if not isinstance(x, DataLoader)} | shared
 
     def has_only_attributes(self, value: Any) -> bool:
-        return super().has_only_attributes(value) and not any(map(_is_shared, vars(value).values()))
+        return super().has_only_attributes(value) and not any(map(is_shared, vars(value).values()))
 
     def children(self, value: Any) -> dict[str, Any]:
         return super().children(_target(value))
@@ -70,7 +75,7 @@ class _PartKinds(TorchKinds):
         super().delete_attribute(_target(owner), name)
 
 
-_KINDS = _PartKinds()
+_KINDS = PartKinds()
 
 
 class KnownObjects:
@@ -222,6 +227,10 @@ class PartAttributes(Attributes):
             return False
         if name is None:
             return self.holds(owner)
+        return self.saves(owner, name)
+
+    def saves(self, owner: Any, name: str) -> bool:
+        """Return whether a change to an attribute would be saved."""
         holders = (each for each in self._holders.values() if _target(each.owner) is owner)
         return any(name not in each.ignored for each in holders)
 
@@ -276,13 +285,15 @@ def _target(value: Any) -> Any:
     return value() if type(value) is weakref.ref else value
 
 
-def _is_shared(value: Any) -> bool:
+def is_shared(value: Any) -> bool:
     return type(value).__name__ == "Synchronized" or isinstance(value, ctypes._SimpleCData)
 
 
 def _has_place(owner: Any) -> bool:
     """Return whether an object is iterated, and so may keep its place in a pass in itself."""
     owner = _target(owner)
+    if wrapper_class(owner) is not None:
+        return False
     is_iterable = hasattr(type(owner), "__iter__") and not hasattr(type(owner), "__getitem__")
     return isinstance(owner, Sampler | IterableDataset) or (is_iterable and not is_loader(owner))
 

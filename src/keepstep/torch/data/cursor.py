@@ -10,10 +10,12 @@ from typing import Any, ClassVar
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from keepstep._log import WarnOnce, warn_for_all
 from keepstep.interop.mismatch import listed
 from keepstep.loop.cursor import CursorContext, DataCursor, Saved, length_of
 from keepstep.torch import private
 from keepstep.torch.copy.devices import Devices
+from keepstep.torch.data import limits
 from keepstep.torch.data.fingerprint import TorchDrawLog, fingerprint
 from keepstep.torch.data.loader_hooks import start_without_seed_draw
 from keepstep.torch.data.partition import Partition, partition_of, replicas_of
@@ -33,6 +35,9 @@ class LoaderContext(CursorContext):
     parts: Parts = field(default_factory=Parts)
     drawing: list[LoaderCursor] = field(default_factory=list)
     """The cursors that are inside their loader's code, the innermost last."""
+    iterators: dict[int, str] = field(default_factory=dict)
+    """The variables that hold an iterator as the first loop begins, by its identity."""
+    warn: WarnOnce = field(default_factory=lambda: WarnOnce(warn_for_all))
 
 
 def describe(loader: Any) -> tuple[str, dict[str, Any]]:
@@ -66,6 +71,8 @@ class LoaderCursor(DataCursor):
     """Identifies the class in checkpoints. Never change it, even if the class is renamed."""
     reads_again: ClassVar[bool] = True
     """Whether a resume reads the loader again from the start of its pass."""
+    follows_workers: ClassVar[bool] = False
+    """Whether the state of workers that outlive a pass is saved."""
 
     def __init__(self, loader: Any, context: LoaderContext, carried: Saved | None) -> None:
         super().__init__(context, TorchRngSet(context.registered, context.devices))
@@ -90,6 +97,7 @@ class LoaderCursor(DataCursor):
         self.partition: Partition | None = None
         """The samples of this pass, if it finishes one that began at another world size."""
         self._restarted = carried is not None
+        self._is_new = carried is None
         self._carried: Saved = carried["own"] if carried and carried["kind"] == self.kind else {}
         self.loader = _reference(loader)
 
@@ -137,8 +145,10 @@ class LoaderCursor(DataCursor):
         return self._finished(source, loader)
 
     def close(self) -> None:
-        self.sampler_state.end()
         self.parts.end()
+        self.sampler_state.reordering.is_watching = False
+        self._warn_of_limits()
+        self.sampler_state.end()
 
     def release(self) -> None:
         """Leave the loader as it was before this cursor, for another to take."""
@@ -168,6 +178,8 @@ class LoaderCursor(DataCursor):
 
     def carry(self, is_open: bool) -> Saved:
         """Return what the loader keeps between passes. ``is_open`` is true during a pass."""
+        if is_open:
+            self._warn_of_limits()
         return {
             "kind": self.kind,
             "name": self.name,
@@ -181,6 +193,18 @@ class LoaderCursor(DataCursor):
             "seen": self._seen,
             "drawn": (self.taken, self.exhausted),
         }
+
+    def _warn_of_limits(self) -> None:
+        """Say what a resume would get wrong, in the launch that first uses the loader."""
+        loader, warn = self.loader(), self._context.warn
+        if not self._is_new or loader is None:
+            return
+        if not self.follows_workers and limits.keeps_workers(loader):
+            warn(limits.describe_workers(loader, self.name))
+        if data := self.sampler_state.unsaved_data(self.parts.saves):
+            warn(limits.describe_data(data, self.name))
+        if self._log.outgrows(self.length) and (part := limits.part_with_memory(loader)):
+            warn(limits.describe_shared_generator(part))
 
     def _prepare(self, loader: Any, start: Any) -> None:
         registered = self._context.registered

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -12,12 +13,15 @@ from keepstep.loop.cursor import Saved, length_of
 from keepstep.loop.draw_log import END
 from keepstep.objects.kinds import is_stateful
 from keepstep.objects.rng import RngStates
+from keepstep.torch.data import private
 from keepstep.torch.data.cursor import LoaderContext, LoaderCursor
 from keepstep.torch.data.loader_hooks import shielded, swapped
 from keepstep.torch.data.parts import Snapshot
 from keepstep.torch.data.proxy_loader import ProxyCursor, ProxyLoader
 from keepstep.torch.data.search import restores_itself
+from keepstep.torch.data.streams import Stream, is_library_stream
 from keepstep.torch.data.workers import Report, ReportingHooks, StreamWork, WorkerStart
+from keepstep.torch.private import RunningPass
 
 
 class StreamCursor(ProxyCursor):
@@ -32,17 +36,18 @@ class StreamCursor(ProxyCursor):
         super().__init__(loader, context, carried)
         self._datasets: dict[int, Any] = {}
         self._ended: set[int] = set()
+        self._under_way: set[int] = set()
+        """The workers whose last report was not from the end of a pass."""
         self._last_turn = -1
         self._turns: set[int] = set()
         """The workers that have had a turn in this pass."""
         self._at_start: Saved = {}
         self._warm = False
         self._cut_short = False
-        """Whether a ``break`` has left persistent workers further on than they have reported."""
-
-    def close(self) -> None:
-        super().close()
-        self._cut_short = not self.exhausted
+        """Whether the checkpoint's persistent workers were further on than they had reported."""
+        self._work: StreamWork | None = None
+        self._unfinished: Any = None
+        """The last pass on persistent workers, which finish their queues after a ``break``."""
 
     def _warm_up(self, loader: Any) -> None:
         self._warm = True  # Workers are told how to begin when they are started.
@@ -53,7 +58,7 @@ class StreamCursor(ProxyCursor):
         return self._drawn(self._start_pass(loader, starts))
 
     def _skip(self, loader: Any, own: Saved | None) -> Iterator[Any]:
-        if own is None or not restores_itself(loader.dataset):
+        if own is None or not _has_places(loader.dataset, own):
             self._take_over(own["at_start"] if own else {})
             starts = self._between_passes(loader) if self._warm else {}
             return self._read_again(self._start_pass(loader, starts))
@@ -64,14 +69,18 @@ class StreamCursor(ProxyCursor):
                 mid_pass=worker in own["turns"],
                 ended=worker in own["ended"],
                 waits=loader.num_workers > 0 and worker <= own["last_turn"],
+                was_left=worker in own.get("under_way", ()),
             )
             for worker in range(max(1, loader.num_workers))
         }
         self._take_over(own)
         source = self._start_pass(loader, starts)
         self._ended, self._last_turn = set(own["ended"]), own["last_turn"]
-        self._turns = set(own["turns"])
-        return source
+        self._turns, self._at_start = set(own["turns"]), own["at_start"]
+        if not is_library_stream(loader.dataset):
+            return source
+        self._log.draws = self.taken  # It may yet turn out that the stream must be read again.
+        return self._drawn(source)
 
     def _resume_exhausted(self, own: Saved) -> None:
         self._take_over(own)
@@ -85,42 +94,46 @@ class StreamCursor(ProxyCursor):
         self._turns.add(report.worker)
         if report.dataset is not None:
             self._datasets[report.worker] = report.dataset
+        self._under_way.add(report.worker)
         if report.ended:
             self._ended.add(report.worker)
+            self._under_way.remove(report.worker)
 
     def _own_place(self, loader: Any) -> Saved:
         datasets = dict(self._datasets)
-        if not loader.num_workers and self._turns and restores_itself(loader.dataset):
-            datasets[0] = loader.dataset.state_dict()
+        is_here = not loader.num_workers and self._turns
+        if is_here and self._work is not None and (place := self._work.place()) is not None:
+            datasets[0] = place
         return {
             "workers": dict(self._workers),
             "datasets": datasets,
             "ended": self._ended,
+            "under_way": set(self._under_way),
             "turns": self._turns,
             "last_turn": self._last_turn,
             "at_start": self._at_start,
         }
 
     def _own_carry(self, is_open: bool) -> Saved:
+        if not is_open:
+            self._drain()
         return {
             "workers": dict(self._workers),
             "datasets": dict(self._datasets),
             "seed_source": self._seed_source,
             "cut_short": self._cut_short,
+            "under_way": set(self._under_way),
         }
 
     def _direct_pass(self, proxy: ProxyLoader) -> Iterator[Any]:
-        def batches(results: Iterator[Any]) -> Iterator[Any]:
-            yield from self._unpacked(results)
-            self._cut_short = False
-
-        self._cut_short = True
-        return batches(iter(proxy))
+        self._drain()
+        return self._batches(iter(proxy))
 
     def _take_over(self, saved: Saved) -> None:
         self._workers = dict(saved.get("workers", {}))
         self._datasets = dict(saved.get("datasets", {}))
         self._cut_short = saved.get("cut_short", False)
+        self._under_way = set(saved.get("under_way", ()))
         self._seed_source = self._carried.get("seed_source")
 
     def _between_passes(self, loader: Any) -> dict[int, WorkerStart]:
@@ -130,11 +143,16 @@ class StreamCursor(ProxyCursor):
                 "read ahead by an unknown amount"
             )
         return {
-            worker: WorkerStart(self._workers.get(worker, {}), self._datasets.get(worker))
+            worker: WorkerStart(
+                self._workers.get(worker, {}),
+                self._datasets.get(worker),
+                was_left=worker in self._under_way,
+            )
             for worker in range(loader.num_workers)
         }
 
     def _start_pass(self, loader: Any, starts: dict[int, WorkerStart]) -> Iterator[Any]:
+        self._drain()
         warm, self._warm = self._warm, False
         self.reused = warm or self._proxy is not None
         if not self.reused and not starts:
@@ -142,12 +160,59 @@ class StreamCursor(ProxyCursor):
         self._at_start = self._own_carry(is_open=True)
         self._ended, self._turns, self._last_turn = set(), set(), -1
         if self._proxy is not None:
-            return self._unpacked(iter(self._proxy))
-        proxy = self._adopt(loader, ProxyLoader(loader, StreamWork(loader, starts)))
+            return self._batches(iter(self._proxy))
+        self._work = StreamWork(loader, starts)
+        proxy = self._adopt(loader, ProxyLoader(loader, self._work))
         if warm:
-            return self._unpacked(self._start_with_old_seed(proxy))
+            return self._batches(self._start_with_old_seed(proxy))
         self._note_seed_source(proxy)
-        return self._unpacked(iter(proxy))
+        return self._batches(iter(proxy))
+
+    def _batches(self, results: Iterator[Any]) -> Iterator[Any]:
+        is_persistent = self._proxy is not None and self._proxy.persistent_workers
+        self._unfinished, self._cut_short = results if is_persistent else None, False
+        return self._unpacked(results)
+
+    def _drain(self) -> None:
+        """Collect the batches that the workers have been asked for, as those have moved them on."""
+        results, self._unfinished = self._unfinished, None
+        if results is None:
+            return
+        running = RunningPass(results)
+        running.filter_indices(lambda indices: iter(()))
+        while not running.has_ended:
+            with suppress(Exception):  # The script never asked for these, nor for their errors.
+                self._take(next(results)[1])
+            if running.has_lost_a_worker:
+                break
+
+
+def _has_places(dataset: Any, own: Saved) -> bool:
+    """Return whether the saved states lead each worker back to its place in ``dataset``."""
+    if is_library_stream(dataset):
+        return all(own["datasets"].get(worker) for worker in own["turns"])
+    return restores_itself(dataset)
+
+
+class BareStreamCursor(LoaderCursor):
+    """Resumes a stream of the ``datasets`` library that is in no DataLoader."""
+
+    _stream: Stream | None = None
+
+    def _begin(self, loader: Any) -> Iterator[Any]:
+        self._stream = Stream(loader)
+        return self._drawn(iter(self._stream))
+
+    def _skip(self, loader: Any, own: Saved | None) -> Iterator[Any]:
+        self._stream = Stream(loader)
+        if not (own and own.get("stream")):
+            return self._read_again(iter(self._stream))
+        self._stream.load_state_dict(own["stream"])
+        self._log.draws = self.taken
+        return self._drawn(iter(self._stream))
+
+    def _own_place(self, loader: Any) -> Saved:
+        return {"stream": self._stream.state_dict() if self._stream else ""}
 
 
 class StatefulCursor(LoaderCursor):
@@ -159,7 +224,7 @@ class StatefulCursor(LoaderCursor):
     def __init__(self, loader: Any, context: LoaderContext, carried: Saved | None) -> None:
         super().__init__(loader, context, carried)
         self._workers: dict[int, RngStates] = {}
-        if carried is not None and _is_torchdata(loader):
+        if carried is not None and private.is_torchdata(loader):
             # If it is in ``state`` too, the end of the last pass was loaded into it; a pass
             # that began from there would draw one seed more than an uninterrupted run.
             loader.next_iter_state = None
@@ -195,7 +260,7 @@ class StatefulCursor(LoaderCursor):
             return iter(loader)
         # A stream with no state of its own is read again, which itself replays the random draws.
         read_again = isinstance(loader.dataset, IterableDataset) and not is_stateful(loader.dataset)
-        if loader.persistent_workers or read_again or not _is_torchdata(loader):
+        if loader.persistent_workers or read_again or not private.is_torchdata(loader):
             with shielded(loader):
                 return iter(loader)
         reporting = ReportingHooks(loader, states)
@@ -207,11 +272,6 @@ class StatefulCursor(LoaderCursor):
         for batch, report in results:
             self._workers[report.worker] = {**self._workers.get(report.worker, {}), **report.rng}
             yield batch
-
-
-def _is_torchdata(loader: Any) -> bool:
-    module = str(getattr(type(loader).__iter__, "__module__", ""))
-    return module.startswith("torchdata.stateful_dataloader")
 
 
 class IteratorCursor(LoaderCursor):
@@ -228,6 +288,8 @@ class IteratorCursor(LoaderCursor):
         self._total = 0
         self._is_held = bool(self._carried.get("held"))
         """Whether it draws from a held loader, whose place is then the iterator's too."""
+        self._variable = context.iterators.get(id(loader))
+        """The variable that has held it since the script's set-up, if one has."""
 
     def replaced(self, loader: Any) -> None:
         super().replaced(loader)
@@ -241,6 +303,8 @@ class IteratorCursor(LoaderCursor):
     def _begin(self, loader: Any) -> Iterator[Any]:
         if self._total:
             self._shared = True
+        elif self._carried.get("unsure") and self._carried.get("variable"):
+            self._shared = self._variable == self._carried["variable"]
         elif self._carried.get("unsure") and not self._is_held:
             self._context.warn_inexact(
                 "if this is the iterator that the last pass was left in, it starts over now. "
@@ -276,4 +340,5 @@ class IteratorCursor(LoaderCursor):
             "before": self._total,
             "unsure": unsure,
             "held": self._is_held,
+            "variable": self._variable,
         }

@@ -17,6 +17,7 @@ from keepstep._log import warn_for_all
 from keepstep.objects.attributes import Saved, describe_lost
 from keepstep.torch.data.attributes import KnownObjects, PartAttributes
 from keepstep.torch.data.search import attributes, inner_loaders, is_loader, is_progress_bar
+from keepstep.torch.data.wrappers import wrapper_class
 
 Snapshot = dict[str, Saved]
 """The changed attributes of several parts, by the name of each."""
@@ -233,13 +234,17 @@ class LoaderParts:
     def has_restored(self, owner: Any, name: str | None = None) -> bool:
         return any(each.has_restored(owner, name) for each in self._watched.values())
 
+    def saves(self, owner: Any, name: str) -> bool:
+        return any(each.saves(owner, name) for each in self._watched.values())
+
     def export(self) -> dict[str, Any]:
         alive = {key: each for key, each in self._own.items() if each.part() is not None}
         return {**self._carried, **self._parts.entries(alive)}
 
 
 def is_torch_part(value: Any) -> bool:
-    return is_loader(value) or issubclass(type(value), Dataset | Sampler)
+    is_wrapper = wrapper_class(value) is not None
+    return is_wrapper or is_loader(value) or issubclass(type(value), Dataset | Sampler)
 
 
 def _can_watch(value: Any) -> bool:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from keepstep.interop.mismatch import listed
 from keepstep.loop.cursor import Saved, length_of
 from keepstep.objects.rng import RngStates
 from keepstep.torch import private
 from keepstep.torch.data.cursor import LoaderContext, LoaderCursor
+from keepstep.torch.data.worker_state import MOST_BYTES, MOST_VALUES
 from keepstep.torch.data.workers import Report, start_worker, unchanged
 from keepstep.torch.rng import freeze, thaw
 
@@ -47,6 +49,8 @@ class ProxyCursor(LoaderCursor):
 
     From the reports it keeps each worker's random states as of its last batch that was consumed.
     """
+
+    follows_workers = True
 
     def __init__(self, loader: Any, context: LoaderContext, carried: Saved | None) -> None:
         super().__init__(loader, context, carried)
@@ -94,6 +98,13 @@ class ProxyCursor(LoaderCursor):
         return bool(result[1].has_batch)
 
     def _take(self, report: Report) -> None:
+        if report.lost:
+            self._context.warn(
+                f"the workers of this {self.name} change {listed(report.lost)}, which is too large "
+                f"to save from there (over {MOST_BYTES >> 10} KiB or {MOST_VALUES:,} values), so a "
+                "resume starts it over. Unless it is only a cache, keep it in an IterableDataset "
+                "with state_dict and load_state_dict, or use num_workers=0"
+            )
         if report.rng:
             self._workers[report.worker] = {**self._workers.get(report.worker, {}), **report.rng}
 

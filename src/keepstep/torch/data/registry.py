@@ -16,7 +16,12 @@ from keepstep.loop.cursor import CursorRegistry, Saved
 from keepstep.objects.kinds import is_stateful
 from keepstep.torch import private
 from keepstep.torch.data.cursor import LoaderContext, LoaderCursor, describe
-from keepstep.torch.data.iterable import IteratorCursor, StatefulCursor, StreamCursor
+from keepstep.torch.data.iterable import (
+    BareStreamCursor,
+    IteratorCursor,
+    StatefulCursor,
+    StreamCursor,
+)
 from keepstep.torch.data.loader_hooks import observing
 from keepstep.torch.data.map_style import MapStyleCursor
 from keepstep.torch.data.observer import LoaderObserver, LoopProgress
@@ -24,6 +29,7 @@ from keepstep.torch.data.partition import Partition
 from keepstep.torch.data.parts import Snapshot
 from keepstep.torch.data.reshard import Remainder, differently_seeded, plan_remainder, reseeded
 from keepstep.torch.data.search import is_loader, restores_itself
+from keepstep.torch.data.streams import is_library_stream
 from keepstep.torch.rng import TorchRngSet
 
 _KEPT = 16
@@ -70,7 +76,7 @@ class LoaderRegistry(CursorRegistry):
         finally:
             # Left to the cycle collector, a loader's iterator waits seconds for each worker.
             for each in (self, *self._beside):
-                each._cursors, each._open, each._last = [], None, None
+                each._forget()
             self._context.parts.close()
 
     def beside(self, saved: Mapping[str, Any] | None) -> LoaderRegistry:
@@ -86,11 +92,14 @@ class LoaderRegistry(CursorRegistry):
             if watcher.checkpoint is not None:
                 watcher.go_to(watcher.checkpoint)
 
+    def saved_for(self, loader: Any) -> list[Saved]:
+        """Return the states that are saved for loaders just like this one, and not claimed yet."""
+        kind = describe(loader)
+        return [saved for saved in self._unclaimed if (saved["name"], saved["measures"]) == kind]
+
     def hand_over(self, loader: Any) -> Saved | None:
         """Return the state that is saved for a loader just like this one, if there is only one."""
-        name, measures = describe(loader)
-        alike = [x for x in self._unclaimed if (x["name"], x["measures"]) == (name, measures)]
-        if len(alike) != 1:
+        if len(alike := self.saved_for(loader)) != 1:
             return None
         self._unclaimed = [each for each in self._unclaimed if each is not alike[0]]
         return alike[0]
@@ -99,7 +108,7 @@ class LoaderRegistry(CursorRegistry):
         """Drop the cursors and their workers."""
         for cursor in self._cursors:
             cursor.release()
-        self._cursors, self._open, self._last = [], None, None
+        self._forget()
 
     def pass_over(self, loader: Any, seed: int | None) -> None:
         if seed is None and isinstance(loader, DataLoader):
@@ -152,7 +161,7 @@ class LoaderRegistry(CursorRegistry):
     ) -> Iterator[Any]:
         """``carried`` is what was saved for the loader, if another registry has saved it."""
         carried = carried or self._saved["carried"][place["feed"]]
-        is_indexed = _kind_for(loader, seed) is MapStyleCursor
+        is_indexed = self._kind_for(loader, seed) is MapStyleCursor
         if (rest := plan_remainder(loader, is_indexed, place, carried["measures"])) is not None:
             return self._resume_resized(loader, accumulate, seed, place, slot, rest)
         cursor, _ = self._cursor_for(loader, seed, slot, carried)
@@ -207,6 +216,9 @@ class LoaderRegistry(CursorRegistry):
         carried = [cursor.carry(is_open=cursor is self._open) for cursor in self._cursors]
         return carried + self._unclaimed
 
+    def _forget(self) -> None:
+        self._cursors, self._open, self._last = [], None, None
+
     def _undo_replayed_code(self, cursor: LoaderCursor) -> None:
         cursor.parts.reset()
 
@@ -238,7 +250,7 @@ class LoaderRegistry(CursorRegistry):
             if cursor.loader() is loader and (seed is None or isinstance(cursor, MapStyleCursor)):
                 return cursor, None
         private.remove_proxy_iterator(loader)
-        kind, (name, measures) = _kind_for(loader, seed), describe(loader)
+        kind, (name, measures) = self._kind_for(loader, seed), describe(loader)
         for cursor in self._cursors:
             if type(cursor) is kind and cursor.name == name and cursor.loader_is_gone:
                 cursor.replaced(loader)
@@ -261,6 +273,9 @@ class LoaderRegistry(CursorRegistry):
         self._unclaimed = [saved for saved in self._unclaimed if saved is not carried][:_KEPT]
         self._cursors = [*self._cursors[-_KEPT:], kind(loader, self._context, carried)]
         return self._cursors[-1], carried
+
+    def _kind_for(self, loader: Any, seed: int | None) -> type[LoaderCursor]:
+        return _kind_for(loader, seed)
 
     def _note_pass(self, loader: Any) -> bool:
         if not isinstance(loader, DataLoader):
@@ -315,7 +330,7 @@ def _kind_for(loader: Any, seed: int | None) -> type[LoaderCursor]:
     if isinstance(loader, Iterator):
         return IteratorCursor
     if not is_plain(loader):
-        return LoaderCursor
+        return BareStreamCursor if is_library_stream(loader) else LoaderCursor
     if not isinstance(loader.dataset, IterableDataset):
         return MapStyleCursor
     if private.has_running_workers(loader):

@@ -179,6 +179,11 @@ class SamplerState:
         keys = (("attribute", *key) for key in self.reordering.found)
         return sorted(key[2] for key in keys if not self._is_restored(key))
 
+    def unsaved_data(self, is_saved: Callable[[Any, str], bool]) -> list[str]:
+        """Return the names of the arrays that this pass has reordered, and that nothing saves."""
+        found = self.reordering.so_far(self.data)
+        return sorted(name for path, name in found if not is_saved(self._holders[path], name))
+
     def _is_restored(self, key: Any) -> bool:
         kind, path, name = key
         owner = (self.generators if kind == "generator" else self._holders).get(path)
@@ -312,11 +317,14 @@ class Reordering:
 
     def end(self, data: Data) -> None:
         self.is_watching = False
-        if self._first:
-            # A loader that still has the original, under any name, makes each order from that.
-            now = _fingerprints(data)
-            gone = (key for key, sign in self._first.items() if sign not in now.values())
-            self.found.update(now.keys() & gone)
+        self.found.update(self.so_far(data))
+
+    def so_far(self, data: Data) -> set[Key]:
+        if not self._first or self.is_watching:
+            return set()
+        # A loader that still has the original, under any name, makes each order from that.
+        now = _fingerprints(data)
+        return now.keys() & (key for key, sign in self._first.items() if sign not in now.values())
 
 
 def _fingerprints(data: Data) -> dict[Key, Any]:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from keepstep.loop.script import live
 from keepstep.objects.kinds import is_stateful
 from keepstep.torch.rng import is_generator
 
@@ -21,6 +22,7 @@ _MEMBERS = 32
 """A longer container is data, not structure."""
 _VISITS = 4096
 _OPAQUE = (str, bytes, int, float, type, ModuleType, torch.Tensor, np.ndarray, type(None))
+attributes = live.own_attributes
 
 
 def find_generators(roots: Mapping[str, Any], known: Collection[Any] = ()) -> dict[str, Any]:
@@ -58,18 +60,10 @@ def restores_itself(value: Any) -> bool:
     """Return whether ``value`` has a ``state_dict`` that reliably leads back to the same items.
 
     A stream of the ``datasets`` library does not: its state leaves out the shuffle buffer, and once
-    loaded is applied again to each later pass.
+    loaded is applied again to each later pass. ``streams.Stream`` stands in for it.
     """
     modules = {kind.__module__ for kind in type(value).__mro__}
     return is_stateful(value) and "datasets.iterable_dataset" not in modules
-
-
-def attributes(value: Any) -> dict[str, Any]:
-    try:
-        found = object.__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-    return found if isinstance(found, dict) else {}
 
 
 def is_loader(value: Any) -> bool:
@@ -106,7 +100,7 @@ def _members(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from (("func", value.func), ("args", value.args), ("keywords", value.keywords))
     elif isinstance(value, MethodType):
         yield "self", value.__self__
-    elif isinstance(value, DataLoader):
+    elif is_loader(value):
         yield from parts_of(value).items()
     elif not isinstance(value, FunctionType):
         yield from islice(attributes(value).items(), 8 * _MEMBERS)

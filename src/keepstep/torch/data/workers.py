@@ -11,10 +11,15 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from keepstep.objects.kinds import is_stateful
 from keepstep.objects.rng import RngStates
 from keepstep.torch import private
 from keepstep.torch.data.search import find_generators, restores_itself
+from keepstep.torch.data.streams import Stream, is_library_stream
+from keepstep.torch.data.worker_state import WorkerAttributes
 from keepstep.torch.rng import CpuRngSet, seed_globals
+
+_ATTRIBUTES = "attributes"
 
 
 @dataclass
@@ -26,24 +31,39 @@ class Report:
 
     worker: int
     rng: RngStates = field(default_factory=dict)
-    """The random states that have changed since this worker's last report."""
+    """The random states that have changed since this worker's last report.
+
+    Under the key ``attributes`` are those of its dataset, if any of them has changed.
+    """
     has_batch: bool = True
     ended: bool = False
     dataset: Any = None
+    lost: tuple[str, ...] = ()
+    """The attributes that the worker changes, and that are too large to send."""
 
 
 BatchAndReport = tuple[Any, Report]
 
 
 class Reporter:
-    """Tracks one worker's random number generators, and makes its reports."""
+    """Tracks one worker's random number generators and attributes, and makes its reports."""
 
     def __init__(self, worker: int, dataset: Any, collate: Any, has_run: bool = False) -> None:
         """``has_run`` says that the worker has made batches without reports."""
         self._worker = worker
-        self.generators = CpuRngSet(find_generators({"dataset": dataset, "collate_fn": collate}))
+        found = find_generators({"dataset": dataset, "collate_fn": collate})
+        self.generators = CpuRngSet(found)
+        # A stream's attributes may hold its place, which its own state is trusted with.
+        is_own = isinstance(dataset, IterableDataset) and is_stateful(dataset)
+        self._attributes = WorkerAttributes(None if is_own else dataset, collate, found.values())
         self._first = self.generators.get()
         self._reported = {} if has_run else self._first
+
+    def restore(self, states: RngStates) -> None:
+        """Go to the state that earlier reports add up to."""
+        if _ATTRIBUTES in states:
+            self._attributes.restore(states[_ATTRIBUTES])
+        self.generators.set({name: x for name, x in states.items() if name != _ATTRIBUTES})
 
     def report(self, *, in_full: bool = False, **fields: Any) -> Report:
         before, self._reported = self._reported, self.generators.get()
@@ -52,7 +72,9 @@ class Reporter:
             for name, state in self._reported.items()
             if state != before.get(name) or (in_full and state != self._first[name])
         }
-        return Report(self._worker, moved, **fields)
+        if (changes := self._attributes.news()) is not None:
+            moved[_ATTRIBUTES] = changes
+        return Report(self._worker, moved, lost=tuple(self._attributes.lost), **fields)
 
 
 class Task(NamedTuple):
@@ -102,7 +124,7 @@ class MapWork(_Work, Dataset[BatchAndReport]):
         reporter = self._reporter
         if task.restore is not None:
             assert reporter is not None
-            reporter.generators.set(task.restore)
+            reporter.restore(task.restore)
             return None, reporter.report(has_batch=False)
         if task.seed is None:
             batch = self._fetch(task.indices)
@@ -130,6 +152,8 @@ class WorkerStart(NamedTuple):
     ended: bool = False
     waits: bool = False
     """Whether the worker skips the first round, having had its turn before the checkpoint."""
+    was_left: bool = False
+    """Whether a ``break`` has left the dataset's state in the middle of the last pass."""
 
 
 class StreamWork(_Work, IterableDataset[BatchAndReport]):
@@ -140,23 +164,30 @@ class StreamWork(_Work, IterableDataset[BatchAndReport]):
         self._size = loader.batch_size if self._batched else 1
         self._drop_last = loader.drop_last
         self._starts = dict(starts)
+        self._source = Stream(self.dataset) if is_library_stream(self.dataset) else self.dataset
+
+    def place(self) -> Any:
+        """Return the dataset's state, or None if it has none that leads back to its place."""
+        return self._source.state_dict() if restores_itself(self._source) else None
 
     def __iter__(self) -> Iterator[BatchAndReport]:
         info = get_worker_info()
         start = self._starts.pop(info.id if info else 0, None) or WorkerStart({})
-        if start.dataset is not None:
-            self.dataset.load_state_dict(start.dataset)
+        # The library's streams keep nothing from one pass to the next.
+        is_loaded = start.dataset is not None and (start.mid_pass or self._source is self.dataset)
+        if is_loaded:
+            self._source.load_state_dict(start.dataset)
         self._set_generators(start.rng)
-        items = iter(()) if start.ended else iter(self.dataset)
+        items = iter(()) if start.ended else iter(self._source)
         if start.mid_pass:
             self._set_generators(start.rng)
-        elif start.dataset is not None:
+        elif is_loaded and not start.was_left:
             items = again_if_empty(items, lambda: iter(self.dataset))
         return self._results(items, start.waits)
 
     def _set_generators(self, states: RngStates) -> None:
         if self._reporter is not None:
-            self._reporter.generators.set(states)
+            self._reporter.restore(states)
 
     def _results(self, items: Iterator[Any], waits: bool) -> Iterator[BatchAndReport]:
         if waits:
@@ -174,9 +205,8 @@ class StreamWork(_Work, IterableDataset[BatchAndReport]):
     def _report(self, ended: bool, has_batch: bool) -> Report:
         if self._reporter is None:
             return Report(0, has_batch=has_batch, ended=ended)
-        state = self.dataset.state_dict() if restores_itself(self.dataset) else None
         # The queue pickles it later, from another thread, when the dataset has moved on.
-        state = deepcopy(state)
+        state = deepcopy(self.place())
         return self._reporter.report(in_full=ended, has_batch=has_batch, ended=ended, dataset=state)
 
 
@@ -202,7 +232,7 @@ class ReportingHooks:
             self._init(worker)
         info = get_worker_info()
         self._reporter = Reporter(worker, info and info.dataset, self._collate)
-        self._reporter.generators.set(self._states.get(worker, {}))
+        self._reporter.restore(self._states.get(worker, {}))
 
     def collate(self, samples: Any) -> BatchAndReport:
         return self._collate(samples), self._reporter.report()

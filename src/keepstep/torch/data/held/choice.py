@@ -17,6 +17,7 @@ from keepstep.torch import private
 from keepstep.torch.data.held import script
 from keepstep.torch.data.parts import is_torch_part
 from keepstep.torch.data.search import inner_loaders, is_loader, is_progress_bar
+from keepstep.torch.data.wrappers import wrapper_class
 from keepstep.torch.state.kinds import KINDS
 from keepstep.torch.state.objects import check_names, kind_of
 
@@ -34,7 +35,7 @@ def split_state(state: object, argument: str) -> tuple[dict[str, Any], dict[str,
                 f"{path} is an iterator of a DataLoader. Give the DataLoader itself: its "
                 "iterators then continue from their place"
             )
-        if _can_hold(value) and (is_loader(value) or not any(separate_parts(value, KINDS))):
+        if _can_hold(value) and (is_torch_part(value) or not any(separate_parts(value, KINDS))):
             loaders[path] = value
             continue
         objects[name] = value
@@ -76,6 +77,8 @@ def may_be_data(value: Any) -> bool:
 
 
 def _can_hold(value: Any) -> bool:
+    if wrapper_class(value) is not None:
+        return True
     if is_loader(value):
         return not is_stateful(value)
     return is_wrapper(value) and not is_progress_bar(value)

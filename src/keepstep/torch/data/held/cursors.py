@@ -21,17 +21,21 @@ from keepstep.torch.data.held.loader import HeldLoader, Holding
 from keepstep.torch.data.held.passes import HeldIterator, Lane
 from keepstep.torch.data.held.unheld import UnheldIterators
 from keepstep.torch.data.parts import is_torch_part
-from keepstep.torch.data.registry import LoaderRegistry, is_plain
+from keepstep.torch.data.registry import is_plain
 from keepstep.torch.data.search import inner_loaders, is_loader
 from keepstep.torch.data.workers import is_proxy_work
+from keepstep.torch.data.wrapped import UnwrappingRegistry
+from keepstep.torch.data.wrappers import wrapper_class
 
 
 class RunCursors(CursorRegistry):
     """Leads each pass to the lane of a held loader, or else to the ``LoaderRegistry``.
 
-    Beside the loaders in ``state``, it holds those with persistent workers inside a wrapper.
-    Reading the wrapper again then repeats what those workers drew.
+    Beside the loaders in ``state``, it holds those with persistent workers: inside a wrapper, so
+    that reading it again repeats what they drew, and those that the script iterates by itself.
     """
+
+    _context: LoaderContext
 
     def __init__(
         self,
@@ -45,7 +49,7 @@ class RunCursors(CursorRegistry):
         self._parts, self._drawing = context.parts, context.drawing
         self._lane_context = replace(context, watch=lambda batches, taken, length: batches)
         self._saved, self._given, self._objects = saved or {}, loaders, objects
-        self._registry = self._active = LoaderRegistry(context, saved)
+        self._registry = self._active = UnwrappingRegistry(context, saved)
         self._active_lane: tuple[str, int] | None = None
         self._held: dict[str, HeldLoader] = {}
         self._current: Mapping[str, Saved] = {}
@@ -91,6 +95,8 @@ class RunCursors(CursorRegistry):
         if not self._is_restored:
             self._parts.begin()
             self._holding.after_set_up = self._parts.snapshot()
+        iterators = {id(value): name for name, value in found if hasattr(type(value), "__next__")}
+        self._context.iterators.update(iterators)
         data = {name: value for name, value in found if may_be_data(value)}
         order = sorted(data, key=lambda name: not is_loader(data[name]))
         new = self._parts.add({name: data[name] for name in order}, may_be_renamed=True)
@@ -123,10 +129,10 @@ class RunCursors(CursorRegistry):
         return [each for each in found if each is not None]
 
     def iterator_for(self, loader: Any) -> Iterator[Any] | None:
-        held = self._holder_of(loader)
-        if held is None or held.is_busy or threading.get_ident() != self._thread:
+        if threading.get_ident() != self._thread:
             return None
-        return held.iterate()
+        held = self._holder_of(loader) or self._hold_for_its_workers(loader)
+        return None if held is None or held.is_busy else held.iterate()
 
     def made(self, iterator: Any, loader: Any) -> None:
         if not (self._drawing or is_proxy_work(private.dataset_of(iterator))):
@@ -159,7 +165,7 @@ class RunCursors(CursorRegistry):
         self._choose(loader, number)
         if not place["exhausted"]:
             self._rewind(place.get("inner", {}))
-        carried = saved["carried"][place["feed"]]
+        carried = None if place["feed"] is None else saved["carried"][place["feed"]]
         batches = self._active.resume(loader, accumulate, seed, place, slot, carried=carried)
         return self._watched(batches)
 
@@ -237,7 +243,8 @@ class RunCursors(CursorRegistry):
             self._active, self._active_lane, lane.is_loops = lane, (held.name, number), True
             return
         observer = self._registry.observer
-        for path, inner in inner_loaders(loader).items() if is_wrapper(loader) else ():
+        is_read_again = is_wrapper(loader) and wrapper_class(loader) is None
+        for path, inner in inner_loaders(loader).items() if is_read_again else ():
             is_free = inner not in observer.tracked and inner not in observer.made_in_loop
             if inner.persistent_workers and is_free and is_plain(inner):
                 self._hold(f"{type(loader).__name__}{path} {describe(inner)}", inner)
@@ -248,7 +255,7 @@ class RunCursors(CursorRegistry):
         return self._context.watch(batches, self.taken, self._active.length)
 
     def _hold(self, name: str, loader: Any) -> None:
-        if is_stateful(loader) or self._holder_of(loader) is not None:
+        if (is_stateful(loader) and not wrapper_class(loader)) or self._holder_of(loader):
             return
         while name in self._held and self._held[name].loader() is not None:
             name += "'"
@@ -261,6 +268,21 @@ class RunCursors(CursorRegistry):
             # The checkpoint's script gave it only to run.batches.
             state = {"lanes": [{"carried": [carried], "pass": None}], "habits": held.habits.save()}
             self._saved = {**self._saved, "held": {**self._saved.get("held", {}), name: state}}
+
+    def _hold_for_its_workers(self, loader: Any) -> HeldLoader | None:
+        """Hold a loader whose persistent workers nothing else follows, such as for validation."""
+        if self._drawing or not (is_plain(loader) and loader.persistent_workers):
+            return None
+        observer = self._registry.observer
+        if is_proxy_work(loader.dataset) or loader in observer.tracked:
+            return None
+        name = self._parts.known.name_of(loader) or str(describe(loader))
+        if name not in self._saved.get("held", {}):
+            is_passing = loader in observer.made_in_loop or not self._loop.has_begun
+            if is_passing or self._registry.saved_for(loader):
+                return None
+        self._hold(name, loader)
+        return self._holder_of(loader)
 
     def _holder_of(self, loader: Any) -> HeldLoader | None:
         return next((each for each in self._held.values() if each.loader() is loader), None)

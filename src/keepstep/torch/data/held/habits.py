@@ -21,7 +21,7 @@ from typing import Any
 from keepstep.loop.cursor import Saved
 from keepstep.loop.loop import Loop
 from keepstep.objects.rng import RngStates
-from keepstep.torch.data.held import script
+from keepstep.torch.data.held import counts, script
 from keepstep.torch.data.held.passes import HeldIterator
 
 _SET_UP = -1
@@ -50,7 +50,7 @@ class Habits:
         self._thread = threading.get_ident()
         self._by_step: list[int] | None = None
         """The count of draws at each of the first steps, if a wrapper may be reading ahead."""
-        self._is_checked = False
+        self._is_checked = self._is_count_checked = False
 
     def save(self) -> Saved:
         own = {"remade_in": self.remade_in, "count": self._count, "ticked": set(self.ticked)}
@@ -104,6 +104,8 @@ class Habits:
         facts, loop = iterator.facts, self._loop
         if iterator.moment is None:
             self._note_first_draw(iterator, is_nested)
+        elif not (self._is_count_checked or is_nested):
+            self._check_count()
         if facts["began"] != loop.moment:
             facts["spans"] = True
             if facts["by_loop"] and facts["epoch"] == loop.epoch and not loop.in_step:
@@ -147,6 +149,18 @@ class Habits:
             )
         elif script.is_generator(frame) and not script.only_passes_on(frame.f_code):
             self._by_step = []
+
+    def _check_count(self) -> None:
+        """Warn of a count that a resume cannot reach, in a pass that goes on over several steps."""
+        self._is_count_checked = True
+        if (frame := script.beyond_generators()) is not None and counts.is_counted_through_wrapper(
+            frame
+        ):
+            self._warn(
+                f"{frame.f_code.co_filename}:{frame.f_lineno}: this enumerate starts over "
+                f"after a resume, while {self._name} continues from its place. Put it directly "
+                "around the loader, as in tqdm(enumerate(loader)), or count with run.step"
+            )
 
     def _warn_of_reading_ahead(self) -> None:
         self._warn(

@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from keepstep._log import WarnOnce, warn_for_all
 from keepstep.loop.cursor import Saved
 from keepstep.loop.loop import Loop
 from keepstep.objects.rng import RngStates
 from keepstep.torch import private
 from keepstep.torch.data.cursor import LoaderContext
-from keepstep.torch.data.held import script
+from keepstep.torch.data.held import counts, script
 from keepstep.torch.data.held.habits import Habits, may_continue
 from keepstep.torch.data.held.passes import HeldIterator, Lane
 from keepstep.torch.data.observer import LoaderObserver
@@ -44,7 +43,6 @@ class Holding:
     turns: Iterator[int] = field(default_factory=itertools.count)
     drawn_at: object = None
     """When the script itself last drew from a held loader."""
-    warn: WarnOnce = field(default_factory=lambda: WarnOnce(warn_for_all))
 
 
 class HeldLoader:
@@ -57,7 +55,9 @@ class HeldLoader:
     def __init__(self, name: str, loader: Any, holding: Holding, checkpoint: Saved | None) -> None:
         self.name = name
         self.loader = weakref.ref(loader)
-        self.habits = Habits(name, holding.loop, holding.warn, checkpoint and checkpoint["habits"])
+        self.habits = Habits(
+            name, holding.loop, holding.context.warn, checkpoint and checkpoint["habits"]
+        )
         self._holding, self._loop, self._context = holding, holding.loop, holding.context
         self._rng = TorchRngSet(self._context.registered, self._context.devices)
         self._is_persistent = bool(getattr(loader, "persistent_workers", False))
@@ -123,6 +123,7 @@ class HeldLoader:
         same = self._lanes[0].iterator if self._is_persistent else None
         iterator = HeldIterator(self._draw, self.loader()) if same is None else same
         iterator.moment = None
+        iterator.counted = 0 if counts.is_counted(script.caller()) else None
         if (lane := self._saved_pass_for(facts)) is not None:
             lane.give_to(iterator)
             iterator.facts["sites"] = [*facts["sites"], *iterator.facts["sites"]][:4]
@@ -181,8 +182,12 @@ class HeldLoader:
             self._note_step(iterator)
         self.habits.draws += 1
         if iterator.source is None:
-            iterator.source = iterator.begin() if iterator.begin else self._resume(iterator)
-            iterator.begin = None
+            source = iterator.begin() if iterator.begin else self._resume(iterator)
+            if iterator.counted is not None and iterator.lane is not None:
+                iterator.count_up_to(iterator.lane.taken)
+            iterator.source, iterator.begin = source, None
+        if iterator.counted is not None:
+            iterator.counted += 1
         try:
             return next(iterator.source)
         except StopIteration:

@@ -13,8 +13,9 @@ from typing import Any
 
 from keepstep.loop.cursor import Saved
 from keepstep.torch.data.cursor import LoaderContext, LoaderCursor
+from keepstep.torch.data.held import counts
 from keepstep.torch.data.observer import LoaderObserver
-from keepstep.torch.data.registry import LoaderRegistry
+from keepstep.torch.data.wrapped import UnwrappingRegistry
 
 
 class HeldIterator(Iterator[Any]):
@@ -30,6 +31,8 @@ class HeldIterator(Iterator[Any]):
         """How the script came by this pass, to know it again in the next launch."""
         self.moment: tuple[int, bool] | None = None
         """When it was last drawn from."""
+        self.counted: int | None = None
+        """How many batches an ``enumerate`` around it has counted, if there may be one."""
         self.turn = 0
         """Orders the first draws of all iterators in one step."""
         self.original: Callable[[], Any] = lambda: None
@@ -42,11 +45,18 @@ class HeldIterator(Iterator[Any]):
     def __len__(self) -> int:
         return len(self._loader)
 
+    def count_up_to(self, taken: int) -> None:
+        """Have the ``enumerate`` around it count the batches that a resume has skipped."""
+        if (behind := taken - (self.counted or 0)) > 0:
+            draw, self._draw = self._draw, lambda iterator: None
+            counts.count_on(self, behind)
+            self._draw, self.counted = draw, taken
+
     def end(self) -> None:
         self.lane, self.source, self.begin = None, iter(()), None
 
 
-class Lane(LoaderRegistry):
+class Lane(UnwrappingRegistry):
     """Runs one pass over a held loader at a time. A pass beside it needs another lane."""
 
     def __init__(self, context: LoaderContext, observer: LoaderObserver, saved: Saved | None):
@@ -63,6 +73,10 @@ class Lane(LoaderRegistry):
     def iterator(self) -> HeldIterator | None:
         found = self._iterator()
         return found if found is not None and found.lane is self else None
+
+    @property
+    def draws_at_once(self) -> bool:
+        return self.is_loops
 
     @property
     def is_free(self) -> bool:

@@ -43,6 +43,17 @@ def caller() -> FrameType:
     return next(frames(), None) or sys._getframe()
 
 
+def beyond_generators() -> FrameType | None:
+    """Return the frame that draws through Python generators, such as tqdm's, if there are any."""
+    frame = inspect.currentframe()
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith("keepstep."):
+        frame = frame.f_back
+    nearest = frame
+    while frame is not None and is_generator(frame):
+        frame = frame.f_back
+    return None if frame is nearest else frame
+
+
 def is_generator(frame: FrameType) -> bool:
     return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
 
