@@ -8,6 +8,7 @@ import pytest
 from keepstep import Adaptive, Every, Optimal, Overhead
 from keepstep.engine.scheduler import SaveScheduler
 from keepstep.history.timeline import Timings
+from tests.support.internals.engine import writing_at_once
 from tests.support.runs import VirtualTime
 
 
@@ -221,3 +222,37 @@ def test_a_prefault_is_not_charged_with_more_than_it_lasted():
     job = Job(Every(steps=10), lambda step: World(pause=60 * (step == 2)), jitter=0).train(1)
     job.scheduler.prefaulted(0.5)
     assert job.train(8).scheduler.slowed == 0.5
+
+
+def test_a_budget_pays_for_the_slow_saves_that_the_usual_cost_leaves_out():
+    def world_at(step):
+        return World(drag=0, write=0.1, stall=2 if len(job.saves) % 8 == 7 else 1)
+
+    job = Job(Overhead(percent=5), world_at)
+    assert 4.8 <= job.train(20_000).overhead(after=0) <= 5.1
+
+
+def test_a_budget_counts_the_time_of_deciding_and_of_the_policy(tmp_path):
+    virtual, spent = VirtualTime(), []
+
+    class Slow(Overhead):
+        def interval(self, conditions):
+            virtual.now += 0.01
+            return super().interval(conditions)
+
+    class Saved:
+        def state_dict(self):
+            virtual.now += 0.1
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    with writing_at_once(), virtual.run(tmp_path, {"saved": Saved()}, every=Slow(5)) as run:
+        for _ in range(600):
+            virtual.now += 0.1
+            began = virtual.now
+            run.tick()
+            spent.append(virtual.now - began)
+    later = sum(spent[100:])
+    assert 4.5 <= 100 * later / (later + 50) <= 5.2

@@ -111,7 +111,7 @@ class Launch:
         self._first_step = 0
         self.saved_step = record.durable_step
         """The step of the last snapshot, which may not be durable yet."""
-        self._next_milestone = 0.0
+        self._next_milestone = self._device_waits = 0.0
         self.rescore = self._saver.rescore
         self._preemption.signals.listen()
         coordinator.start(self._attend)
@@ -254,7 +254,9 @@ class Launch:
         if loop_ended and (reason or (step != self.saved_step and self._affords_loop_end())):
             reason = "end"
         after_step = not (epoch_ended or entering or loop_ended)
+        voting_since, not_own = self._clock.now(), self._waited()
         stop, reason = self._decide(at, stop, reason, after_step)
+        not_own -= self._clock.now() - voting_since  # Waiting for a slower rank costs nothing.
         if stop:
             self._stop(at, bool(is_last_step), in_epoch)
             return
@@ -271,7 +273,8 @@ class Launch:
             min(self._saver.retry_at, self._preemption.last_safe_time(gap_ahead=True))
         )
         self._recorder.progress(step)
-        self._scheduler.exclude(self._clock.now() - began)
+        self._scheduler.exclude(seconds := self._clock.now() - began)
+        self._scheduler.charge(seconds - (self._waited() - not_own))
 
     def save_requested(self, at: Progress) -> None:
         """Take the requested save now. The launch must be alone, and its state as at ``at``."""
@@ -418,7 +421,8 @@ class Launch:
         )
         began = self._clock.now()
         if self._frontend.synchronize():
-            self._scheduler.caught_up(self._clock.now() - began)
+            self._scheduler.caught_up(waited := self._clock.now() - began)
+            self._device_waits += waited
         if spares or self._is_sparing:
             self._spare(spares)
         self._saver.save(summary, last)
@@ -427,6 +431,10 @@ class Launch:
         self._next_milestone = self._settings.retention.next_milestone(step)
         if mismatch is not None:
             raise mismatch
+
+    def _waited(self) -> float:
+        """Return the time so far in stalls, and in waits for the writer and for the device."""
+        return self._saver.stall_total + self._device_waits
 
     def _spare(self, spares: bool) -> None:
         self._saver.is_durable()  # Wait for the writer, which uses the pruner.

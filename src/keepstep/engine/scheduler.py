@@ -30,6 +30,8 @@ _UNMEASURED_COST = 1e-6
 """The save cost that the policy is given until one is measured. It makes the first save early."""
 _SAVES_PER_PROBE = 16
 _PROBE_STEPS = 3
+_MOST_OWED, _SAVES_TO_REPAY = 2, 8
+"""The usual stall leaves slow ones out, so a budget pays for those later, up to two stalls."""
 _ASSUMED_BYTES_PER_SECOND = 100e6
 
 
@@ -72,6 +74,8 @@ class SaveScheduler:
         self._quiet = StepMeter(timings.step_time)
         self._busy = StepMeter()
         self._stall = SaveMeter(timings.stall)
+        self._charges = self._owed = 0.0
+        """Work outside the stalls since the last save; and stalls beyond what was expected."""
         self._excess = SaveMeter(timings.excess, window=16)
         self._write = SaveMeter(timings.write_time)
         self._overlap: deque[float] | None = None
@@ -127,6 +131,10 @@ class SaveScheduler:
         """Leave ``seconds`` of keepstep's own work out of the current step's time."""
         self._step_began += seconds
 
+    def charge(self, seconds: float) -> None:
+        """Add keepstep's own work outside a stall, as for deciding, to the next save's cost."""
+        self._charges += seconds
+
     def caught_up(self, waited: float) -> None:
         """Add a wait for the device's queue to the times of the steps that had filled the queue."""
         steps, quiet = self._caught_up_at
@@ -143,8 +151,14 @@ class SaveScheduler:
     def saved(self, stall: float) -> None:
         """Note that a snapshot was taken. The steps from here to ``written`` overlap its write."""
         self._first_policy = None
+        # What is charged between saves that are hours apart would not shrink with the interval.
+        stall, self._charges = stall + min(stall, self._charges), 0.0
         self._stall.add(stall)
-        self._stall.follow_shift()
+        usual = self._stall.value() or 0.0
+        owed = self._owed - self._surcharge() + stall - usual
+        self._owed = max(-_MOST_OWED * usual, min(_MOST_OWED * usual, owed))
+        if self._stall.follow_shift():
+            self._owed = 0.0
         probed = self._quiet.count - self._quiet_at_save >= _PROBE_STEPS
         unprobed = self._saves_without_quiet + (not self._met_upload)
         self._saves_without_quiet, self._met_upload = 0 if probed else unprobed, False
@@ -229,7 +243,8 @@ class SaveScheduler:
             step_time = self._busy.value() or step_time
         excess = self._excess.value()
         excess = excess and max(0.0, excess)
-        of_saves = self._stall.value(), excess, self._write.value()
+        stall = self._stall.value()
+        of_saves = stall and stall + self._surcharge(), excess, self._write.value()
         uploads = self.uploads
         return Timings(step_time, *of_saves, max(self._gaps), uploads.cost, uploads.seconds)
 
@@ -259,6 +274,9 @@ class SaveScheduler:
         wait = max(self.longest_step(), timings.longest_gap * gap_ahead)
         # Two writes, as one may be under way; and half as much again for bad luck.
         return 1.5 * (wait + (timings.stall or 0) + 2 * write) + SECONDS_TO_EXIT
+
+    def _surcharge(self) -> float:
+        return max(0.0, self._owed) / _SAVES_TO_REPAY
 
     def _add_slowing(self, seconds: float) -> None:
         self._signed_slowing += seconds

@@ -30,7 +30,10 @@ _RATE = 'failures per step, above 0 and at most 1 (for failures in time, give mt
 _BOUND = 'a whole number of steps, or a duration with its unit such as "10m"'
 _NEVER = 2**62
 _YOUNG_RUN_BUDGETS = 3
-"""A new run may spend this many times its budget on its first few saves, so as to have some."""
+"""A new run may spend this many times its budget, so that it has saved before an early failure.
+
+Its interval then grows with the uptime, which makes about three more saves in all.
+"""
 _ROUNDING = 1e-12
 """Keeps 1980.0000000000002 steps from being rounded up to 1981."""
 
@@ -272,12 +275,13 @@ class Adaptive(MeasuredPolicy):
         steps = self._best(conditions)
         if conditions.failures:
             return steps
-        budget = budget_steps(conditions, self.overhead)
-        # An uptime of 0 was not given, as a real run always has some.
-        if not conditions.uptime or self.prior_mtbf is None:
-            return max(steps, budget)
-        young = _round(formulas.new_run_period(conditions.uptime) / conditions.step_time)
-        return min(max(steps, budget), max(young, _round_up(budget / _YOUNG_RUN_BUDGETS)))
+        least = budget_steps(conditions, self.overhead)
+        if conditions.uptime and self.prior_mtbf is not None:  # 0 means that it was not given.
+            young = formulas.new_run_period(conditions.uptime)
+            steps = min(steps, _round(young / conditions.step_time))
+            age = conditions.uptime / conditions.step_time
+            least = min(least, _round_up(max(least, age) / _YOUNG_RUN_BUDGETS))
+        return max(steps, least)
 
     def _best(self, conditions: Conditions) -> int:
         """Return the interval that wastes least at the estimated MTBF."""
