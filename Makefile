@@ -10,10 +10,11 @@ BENCHMARKS ?= save_restore first_save lost_time fine_tuning loop_overhead growth
 install: $(READY)
 
 # torch goes in first, so that no other package pulls in a build of its own choosing.
+# DeepSpeed comes as source. It is told to build none of its operators, and so needs no compiler.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@
 
 # Three workers suit two cores, as many tests wait for other processes. Thousands of those start,

@@ -65,6 +65,7 @@ def main():
         sys.exit(f"make gpu cannot run with {sys.executable}: {lack}")
     import torch
 
+    from tests.gpu import stacks
     from tests.gpu.checks import CHECKS
 
     began = time.monotonic()
@@ -73,7 +74,7 @@ def main():
         f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}\n\nExact resumes",
         flush=True,
     )
-    failed = run_checks(CHECKS, "cuda")
+    failed = run_checks(CHECKS | stacks.CHECKS, "cuda")
     commands = {
         "the tests of transfers": ["pytest", "-q", "--noconftest", *TESTS],
         "the benchmark": ["benchmarks.gpu"],

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 from tests.support import jobs, processes
 from tests.support.exactness import bits, noise, seed_all
 
-SERVER = processes.Server("tests.support.launchers")
 WINDOW = 3
 
 

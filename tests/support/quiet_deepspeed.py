@@ -6,5 +6,6 @@ os.environ["DS_ACCELERATOR"] = "cpu"
 
 import accelerate  # noqa: F401
 import deepspeed
+import deepspeed.runtime.zero.muon.muon_optimizer  # Each engine imports it, which takes seconds.
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

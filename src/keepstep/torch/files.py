@@ -25,7 +25,6 @@ from keepstep.torch.loading.init_from import InitSource, check_entry_names, rena
 from keepstep.torch.loading.match import Names, match, match_lone
 from keepstep.torch.loading.restore import restore
 from keepstep.torch.stacks.expand import expand, is_launcher
-from keepstep.torch.stacks.wrappers import bare
 from keepstep.torch.state.kinds import KINDS
 from keepstep.torch.state.objects import State, check_names, check_restorable, encode, kind_of
 from keepstep.torch.state.tensors import TorchDecoder, read_value
@@ -98,7 +97,8 @@ def load(
         )
     if into is None:
         return origin.read(_nested)
-    return origin.read(lambda source: _load_lone(source, bare(into), strict))
+    live = expand({"": into}, "into")[""]
+    return origin.read(lambda source: _load_lone(source, live, strict))
 
 
 def _nested(source: Source) -> dict[str, Any]:

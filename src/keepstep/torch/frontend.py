@@ -44,6 +44,7 @@ from keepstep.torch.loading.prefixes import PrefixMap
 from keepstep.torch.loading.rank_state import check_generators, read_rank_state
 from keepstep.torch.loading.restore import restore
 from keepstep.torch.rng import TorchRngSet
+from keepstep.torch.stacks import held_gradients, layouts
 from keepstep.torch.stacks.expand import as_the_script_knows, left_out
 from keepstep.torch.state import small_state
 from keepstep.torch.state.activity import TorchActivity, TorchStepStart
@@ -51,7 +52,7 @@ from keepstep.torch.state.attributes import StateAttributes
 from keepstep.torch.state.checks import AccumulationWatch, OptimizerWatch, StateDrift
 from keepstep.torch.state.environment import environment, environment_changes
 from keepstep.torch.state.frozen import check_held, static_leaves
-from keepstep.torch.state.gradients import restore_gradients
+from keepstep.torch.state.gradients import optimizers_in, restore_gradients
 from keepstep.torch.state.in_place import refill
 from keepstep.torch.state.objects import (
     State,
@@ -106,7 +107,8 @@ class TorchState(TorchFrontend, LoopState):
         ranks.run_on_all(self._check_state)
         self._accumulation = AccumulationWatch(state)
         self.train_flags = TrainFlags(state)
-        self._attributes = StateAttributes(state)
+        whole = {name: each for name, each in state.items() if not layouts.is_partitioned(each)}
+        self._attributes = StateAttributes(whole, partial(addresses_in, state))
         self._restored_names: Collection[str] = ()
         self.progress = ForeignProgress()
         """The epoch and step of the checkpoint, if another program wrote it."""
@@ -147,7 +149,7 @@ class TorchState(TorchFrontend, LoopState):
         return super().export() | {
             "switches": self.train_flags.export(),
             "attributes": self._attributes.export(),
-            "gradients": self._watch.gradients.export(self.loop.step),
+            **self._export_gradients(),
             "environment": environment(self._devices),
             "settings": self._hyperparameters.given,
             **of_rank,
@@ -247,6 +249,7 @@ class TorchState(TorchFrontend, LoopState):
             is_new = self._ranks.rank >= before
             rank.adapt_to_world_size(saved, before, now, self._ranks.own_seeds if is_new else None)
             pending = any(each["pending"] for each in _read_gradients(stored).values())
+            pending = pending or "held_gradients" in stored.manifest.ranks[0]
             causes = [
                 rank.describe_resize(
                     stored.manifest, before, now, has_vars=bool(self.vars), pending=pending
@@ -337,6 +340,14 @@ class TorchState(TorchFrontend, LoopState):
         if saved:
             self._hyperparameters.apply()
 
+    def _export_gradients(self) -> dict[str, Any]:
+        own = self._watch.gradients.export(self.loop.step)
+        for name, optimizer in optimizers_in(self._state).items():
+            if layouts.engine_of(optimizer) is not None:  # Those of its master weights are buffers.
+                del own[name]
+        held = held_gradients.export(self._state)
+        return {"gradients": own, "held_gradients": held} if held else {"gradients": own}
+
     def _check_state(self) -> None:
         self._left_out = left_out(self._state)
         self._state.update(self._left_out)
@@ -383,6 +394,8 @@ class TorchState(TorchFrontend, LoopState):
         for each in gradients.values() if self._is_resized else ():
             each["pending"] = {}
         restore_gradients(self._state, gradients)
+        held = {} if self._is_resized else stored.manifest.ranks[0].get("held_gradients", {})
+        held_gradients.restore(self._state, read_value(stored, held))
 
 
 def _read_gradients(stored: Source) -> Any:

@@ -3,18 +3,19 @@
 import pytest
 import torch
 from accelerate import Accelerator
+from lightning.fabric import Fabric
 
 from keepstep import Every
 from keepstep.torch import Run, load, save
 from tests.support import launchers
+from tests.support.commands import keepstep
 from tests.support.exactness import bits
 from tests.support.jobs import Net, results, told
 from tests.support.launchers import accelerated, fabricated
-from tests.support.stacks import assert_exact, launcher, steps
+from tests.support.stacks import ON_SERVER, assert_exact, launch, steps
 from tests.support.sweeps import long
 
-pytestmark = pytest.mark.xdist_group("launchers")
-launch = launcher(launchers.SERVER)
+pytestmark = ON_SERVER
 EVERY = range(1, 8)
 NAMES = {"accelerator", "model", "optimizer", "scheduler", "custom_checkpoint_0"}
 
@@ -33,7 +34,7 @@ NAMES = {"accelerator", "model", "optimizer", "scheduler", "custom_checkpoint_0"
 )
 def test_an_accelerate_loop_resumes_within_an_accumulation(tmp_path, size, given, precision, kills):
     options = dict(given=given, precision=precision)
-    expected = assert_exact(launch, accelerated, size, tmp_path, steps(size, *kills), **options)
+    expected = assert_exact(accelerated, size, tmp_path, steps(size, *kills), **options)
     flags = expected[0][1]["flags"]
     assert [step for step, (synced, _) in enumerate(flags) if synced] == [2, 5]
     assert any(skipped for _, skipped in flags) == (precision == "scaled")
@@ -56,7 +57,7 @@ def test_a_fabric_loop_resumes_within_an_accumulation(
     tmp_path, size, precision, with_fabric, kills
 ):
     options = dict(precision=precision, with_fabric=with_fabric)
-    assert_exact(launch, fabricated, size, tmp_path, steps(size, *kills), **options)
+    assert_exact(fabricated, size, tmp_path, steps(size, *kills), **options)
     stored = load(tmp_path)
     assert stored["model"].keys() == Net(normed=True).state_dict().keys()
     assert ("scaler" in stored) == (precision == "scaled")
@@ -73,6 +74,7 @@ def test_init_from_opens_the_folder_of_save_state(tmp_path, given):
     (warning,) = told(after, "warning")
     assert warning.count("\n") == 1 and "the data position" in warning
     assert {"model", "optimizer", "scheduler", "scaler"} <= load(folder).keys()
+    assert "Accelerate" in keepstep("show", folder).out
 
 
 def save_and_load(rank):
@@ -97,6 +99,50 @@ def test_save_and_load_take_an_accelerator(tmp_path):
     ((before, after),) = results(launch(save_and_load, 1, tmp_path))
     assert before == after
     assert load(tmp_path).keys() == NAMES
+
+
+def with_saved_wrappers(rank, as_plain_objects):
+    accelerator, net, model, optimizer, scheduler, ema, _ = launchers.prepared(rank)
+    state = dict(model=model, optimizer=optimizer, scheduler=scheduler, ema=ema)
+    for name in ("optimizer", "scheduler") if as_plain_objects else ():
+        methods = {key: getattr(state[name], key) for key in ("state_dict", "load_state_dict")}
+        state[name] = type(type(state[name]).__name__, (), methods)()
+    if as_plain_objects:  # So that it brings nothing into the state.
+        accelerator.free_memory()
+    with rank.open(state) as run:
+        for _ in run.steps(2):
+            model(torch.randn(2, 7)).sum().backward()
+            optimizer.step()
+            scheduler.step()
+    return bits([net, optimizer, scheduler])
+
+
+@pytest.mark.long
+def test_a_checkpoint_that_holds_the_state_dicts_of_the_wrappers_resumes(tmp_path):
+    before, after = (
+        launch(with_saved_wrappers, 1, tmp_path, dict(as_plain_objects=each))
+        for each in (True, False)
+    )
+    assert results(after) == results(before)
+    assert "resumed at step 2" in told(after, "notice")[0]
+
+
+def refuse_strategy(rank):
+    fabric = Fabric(accelerator="cpu")
+    fabric.strategy.__class__ = type("FSDPStrategy", (type(fabric.strategy),), {})
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.distributed_type = type(accelerator.distributed_type).MEGATRON_LM
+    messages = []
+    for launcher in (fabric, accelerator):
+        with pytest.raises(TypeError) as caught:
+            Run(rank.directory, dict(launcher=launcher))
+        messages.append(str(caught.value))
+    return messages
+
+
+def test_a_strategy_that_needs_a_gpu_is_refused_on_entry(tmp_path):
+    ((of_fabric, of_accelerate),) = results(launch(refuse_strategy, 1, tmp_path))
+    assert "Fabric's FSDPStrategy" in of_fabric and "MEGATRON_LM plugin" in of_accelerate
 
 
 def made_too_late(rank):

@@ -1,12 +1,11 @@
 """The private names of the libraries are still there. The tests of their jobs use the others."""
 
-import pytest
 import torch
 
-from keepstep.torch.stacks import private
-from tests.support import launchers
+from keepstep.torch.stacks.private import launchers as private
+from tests.support.stacks import ON_SERVER, SERVER
 
-pytestmark = pytest.mark.xdist_group("launchers")
+pytestmark = ON_SERVER
 
 
 def look_at_launchers():
@@ -31,4 +30,4 @@ def look_at_launchers():
 
 
 def test_the_private_names_of_accelerate_and_fabric_exist():
-    assert launchers.SERVER.call(look_at_launchers).result
+    assert SERVER.call(look_at_launchers).result

@@ -28,6 +28,7 @@ from keepstep.torch.distributed.ddp import DdpWrappers, with_replicas
 from keepstep.torch.distributed.gloo import GlooCollective
 from keepstep.torch.loading.init_from import InitSource
 from keepstep.torch.rng import TorchRngSet
+from keepstep.torch.stacks import deepspeed, optimizer_state
 from keepstep.torch.state.objects import State, content_hash, generators_in
 
 
@@ -82,13 +83,16 @@ class RankContext:
 
     def export(self) -> dict[str, Any]:
         """Return what a job adds to the rank state. This is a collective."""
-        return {"ddp": self.wrappers.export()} if self.size > 1 else {}
+        if self.size == 1:
+            return {}
+        optimizer_state.share_outlines(self._state.values())
+        return {"ddp": self.wrappers.export()}
 
     def mark_replicas(self, encoded: EncodedState) -> EncodedState:
         """Mark the tensors that DDP keeps equal, so that only one rank copies each."""
         if self.size == 1:
             return encoded
-        equal = self.wrappers.equal_parameters()
+        equal = [*self.wrappers.equal_parameters(), *deepspeed.replicated(self._state)]
         return with_replicas(encoded, self._state, equal, self.rank, self.size)
 
 

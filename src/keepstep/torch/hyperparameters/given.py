@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from keepstep.objects.plain import PlainObject
 from keepstep.torch import private
 from keepstep.torch.rng import CpuRngSet
+from keepstep.torch.stacks.layouts import is_zero_redundancy
 from keepstep.torch.state import small_state
 from keepstep.torch.state.gradients import held_by, optimizers_in
 from keepstep.torch.state.objects import State, kind_of, state_dict_has_effects
@@ -40,6 +41,8 @@ _earlier: dict[int, tuple[str, Entry, Entry]] = {}
 def holders(state: State) -> dict[str, Any]:
     """Return the objects in ``state`` that have settings, by name."""
     found: dict[str, Any] = dict(optimizers_in(state))
+    inner = {id(each.optim) for each in found.values() if is_zero_redundancy(each)}
+    found = {name: each for name, each in found.items() if id(each) not in inner}
     for name, value in state.items():
         inside = [each for each in held_by(value) if isinstance(each, LRScheduler)]
         found.update((f"{name}.scheduler {number}", each) for number, each in enumerate(inside))

@@ -17,6 +17,7 @@ from keepstep.format.source import Source, digests
 from keepstep.torch.copy.host import SMALL, Spans, bytes_in, bytes_of, is_flat
 from keepstep.torch.loading.prefixes import with_live_keys
 from keepstep.torch.state.objects import State, peek
+from keepstep.torch.state.reading import can_read
 
 _WORTH_A_THREAD = 1 << 20
 _MAX_THREADS = 8
@@ -56,8 +57,10 @@ def _same_bytes(leaves: Leaves, ours: list[str], stored: Source, theirs: list[st
             continue
         if len(entry.chunks) == 1 and entry.chunks[0].shape == shape == whole:
             hashes = entry.chunks[0].hashes
+        elif can_read(stored, name, box := Box(at.origin, shape) if at else Box.whole(shape)):
+            hashes = digests(stored, name, box)
         else:
-            hashes = digests(stored, name, Box(at.origin, shape) if at else Box.whole(shape))
+            return False
         if leaf.address and source.nbytes < SMALL:
             small.append(leaf)
             of_small += hashes

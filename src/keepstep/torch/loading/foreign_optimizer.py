@@ -48,7 +48,7 @@ def match_optimizer(
     """
     groups = read_value(source, saved["param_groups"])
     states = {key: mapping_of(n) or {} for key, n in (children(saved["state"]) or {}).items()}
-    if cause := _other_kind(groups, states.values(), optimizer) or _other_counts(groups, optimizer):
+    if cause := other_kind(groups, states.values(), optimizer) or _other_counts(groups, optimizer):
         return [], [Difference(owner, cause)]
     ids = [_in_live_order(*pair) for pair in zip(groups, optimizer.param_groups, strict=True)]
     names, labels, forms = optimizers.first_names(parameters), {}, {}
@@ -117,7 +117,7 @@ def other_scheduler(saved: Mapping[str, Node], live: Mapping[str, Any], kind: ty
     return None
 
 
-def _other_kind(
+def other_kind(
     groups: list[dict[str, Any]], states: Collection[Mapping[str, Node]], optimizer: Optimizer
 ) -> str | None:
     kind = type(optimizer)

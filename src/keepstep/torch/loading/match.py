@@ -20,6 +20,7 @@ from keepstep.interop.mismatch import listed
 from keepstep.interop.prefixes import unwrapped
 from keepstep.interop.roles import as_entry, core_name, look_up, networks_in, role_of
 from keepstep.torch.loading.restore import make_plans
+from keepstep.torch.stacks import modules
 from keepstep.torch.stacks.progress import Progress
 from keepstep.torch.state.objects import State, kind_of, state_dict_has_effects
 
@@ -308,7 +309,8 @@ class MatchScorer:
     def _keys(self) -> set[str] | None:
         if self.kind not in ("module", "object") or state_dict_has_effects(self._live):
             return None
-        state = self._live.state_dict()
+        live = self._live
+        state = modules.state_dict(live) if self.kind == "module" else live.state_dict()
         return (
             set(unwrapped(list(map(str, state))).values()) if isinstance(state, Mapping) else None
         )

@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -31,9 +30,10 @@ from keepstep.torch.copy import cuda, devices, to_gpu
 from keepstep.torch.copy.devices import Devices
 from keepstep.torch.copy.host import is_freed
 from keepstep.torch.dtensor import is_sharded, local
-from keepstep.torch.loading import foreign_optimizer, shard_specs
+from keepstep.torch.loading import foreign_optimizer, partitioned, shard_specs
+from keepstep.torch.loading.planned import Plan, unfit
 from keepstep.torch.loading.prefixes import is_of_adapter, with_live_keys_inside
-from keepstep.torch.loading.shard_specs import ShardSpecs
+from keepstep.torch.stacks import layouts, modules
 from keepstep.torch.state import optimizers
 from keepstep.torch.state.in_place import move_back, tensors_in
 from keepstep.torch.state.kinds import KINDS
@@ -49,22 +49,6 @@ from keepstep.torch.state.tensors import identity, is_dense, read_value, short_n
 
 _WRAPPERS = ("Accelerated", "Fabric")
 """How the types begin of the entries that hold a wrapper's plain state dict."""
-
-
-@dataclass
-class Plan:
-    """How to load one object, and what does not fit."""
-
-    tree: Node
-    """What to read. With differences, only the part that fits."""
-    load: Callable[[Any], None] | None
-    """Loads the decoded tree into the object. None if no part fits."""
-    differences: list[Difference] = field(default_factory=list)
-    targets: list[tuple[str, torch.Tensor]] = field(default_factory=list)
-    """Leaves, and the live tensors that may be overwritten with them."""
-    trial: Callable[[], list[Difference]] | None = None
-    """Tries the load and undoes it, where only the object's ``load_state_dict`` can tell a fit."""
-    specs: ShardSpecs = field(default_factory=dict)
 
 
 class PlanContext(NamedTuple):
@@ -89,7 +73,12 @@ def plan_load(
         entry = entry._replace(kind="value")
     typed = kind in ("optimizer", "generator") or isinstance(live, LRScheduler)
     if entry.kind != "value" and (entry.kind != kind or (typed and entry.type != type_of(live))):
-        return _unfit(name, f"a {entry.type} in the checkpoint, a {type_of(live)} here")
+        return unfit(name, f"a {entry.type} in the checkpoint, a {type_of(live)} here")
+    if modules.is_partitioned(live):
+        return partitioned.plan_module(stored, name, entry.tree, live)
+    if (layout := layouts.layout_of(live)) is not None:
+        named = optimizers.identities_by_name(context.state)
+        return partitioned.plan_optimizer(stored, name, entry.tree, live, layout, named)
     if kind == "module":
         return _module(stored, name, entry, live)
     if kind == "optimizer":
@@ -112,14 +101,10 @@ def plan_load(
     return _object(stored, name, entry.tree, live, context)
 
 
-def _unfit(name: str, cause: str) -> Plan:
-    return Plan(None, None, [Difference(name, cause)])
-
-
 def _module(stored: Source, name: str, entry: ObjectEntry, module: torch.nn.Module) -> Plan:
     saved = members(entry.tree)
     if saved is None:
-        return _unfit(name, "the checkpoint holds no state dict under this name")
+        return unfit(name, "the checkpoint holds no state dict under this name")
     live = module.state_dict()
     here = {key: _live_form(value) for key, value in live.items()}
     for prefix, owner in private.named_modules(module):
@@ -228,7 +213,7 @@ def _optimizer(
 ) -> Plan:
     saved = members(tree) or {}
     if "param_groups" not in saved:
-        return _unfit(name, "the checkpoint holds no optimizer state under this name")
+        return unfit(name, "the checkpoint holds no optimizer state under this name")
     if FORMS in saved:
         groups = [group["params"] for group in read_value(stored, saved["param_groups"])]
         forms = read_value(stored, saved[FORMS])
@@ -258,7 +243,7 @@ def _generator(stored: Source, name: str, tree: Node, live: Any) -> Plan:
     try:
         set_state(live, read_value(stored, tree))
     except (*MALFORMED, RuntimeError):
-        return _unfit(name, f"the checkpoint holds no state of a {type_of(live)} under this name")
+        return unfit(name, f"the checkpoint holds no state of a {type_of(live)} under this name")
     finally:
         set_state(live, before)
     return Plan(tree, lambda state: set_state(live, state))
@@ -267,7 +252,7 @@ def _generator(stored: Source, name: str, tree: Node, live: Any) -> Plan:
 def _tensor(stored: Source, name: str, tree: Node, live: Any) -> Plan:
     there, here = form_of(stored.manifest, tree), _live_form(live)
     if there is None:
-        return _unfit(name, "the checkpoint holds no tensor under this name")
+        return unfit(name, "the checkpoint holds no tensor under this name")
     if differences := compare(name, {name: there}, {name: here}):
         return Plan(None, None, differences)
 

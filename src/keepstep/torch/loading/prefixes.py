@@ -14,6 +14,7 @@ from keepstep.format.trees import FORMS, rekey, rename_parameters, with_members
 from keepstep.interop.prefixes import align, align_modules
 from keepstep.interop.roles import ADAPTER, CELL
 from keepstep.torch import private
+from keepstep.torch.stacks import modules
 from keepstep.torch.state.objects import State
 
 _FROM_MINDSPORE = {
@@ -42,7 +43,7 @@ class PrefixMap:
                 self.entries[name] = entry._replace(tree=tree)
 
     def _rename_keys(self, name: str, entry: ObjectEntry, module: torch.nn.Module) -> None:
-        saved, live = members(entry.tree), module.state_dict()
+        saved, live = members(entry.tree), modules.state_dict(module)
         if saved is None:
             return
         keys = _counterparts(entry.type, saved, live, module)

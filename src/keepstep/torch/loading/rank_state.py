@@ -23,12 +23,13 @@ from keepstep.torch.state.tensors import read_value
 
 
 def read_rank_state(stored: Source, devices: Devices) -> dict[str, Any]:
-    """Return the rank state, but for ``vars`` and ``gradients``, which are read at each reset."""
+    """Return the rank state, but for ``vars`` and the gradients, which are read at each reset."""
     ranks = stored.manifest.ranks
     if not ranks or "framework" in (members(ranks[0]) or ()):  # A trainer's position is of no use.
         return {}
     with _as_damage(stored):
         tree = dict(ranks[0])
+        _expect(dict, tree.pop("held_gradients", {}))
         of_loaders = {key: tree.pop(key) for key in ("loaders", "position", "unbroken")}
         saved = dict(read_value(stored, tree))
         saved |= read_value(stored, of_loaders, to_device=devices)

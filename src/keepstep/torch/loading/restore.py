@@ -12,15 +12,16 @@ from keepstep.format.decode import MALFORMED
 from keepstep.format.manifest import ObjectEntry
 from keepstep.format.source import Source
 from keepstep.interop.mismatch import Config, Difference, listed, mismatch
-from keepstep.torch import dtensor
 from keepstep.torch.copy import to_gpu
 from keepstep.torch.copy.devices import Devices
 from keepstep.torch.copy.host import is_flat, plain_mode
-from keepstep.torch.loading.plan import Plan, PlanContext, plan_load
+from keepstep.torch.loading import partitioned
+from keepstep.torch.loading.plan import PlanContext, plan_load
+from keepstep.torch.loading.planned import Plan
 from keepstep.torch.loading.prefixes import with_live_keys
 from keepstep.torch.loading.shard_specs import ShardSpecs
-from keepstep.torch.state import optimizers
-from keepstep.torch.state.objects import State, kind_of
+from keepstep.torch.state import optimizers, reading
+from keepstep.torch.state.objects import State, kind_of, reshard
 from keepstep.torch.state.tensors import TorchDecoder
 
 _LOAD_ORDER = ("module", "tensor", "object", "optimizer", "generator")
@@ -58,13 +59,18 @@ def restore(
             plan.load = None
     if strict and found:
         raise mismatch(stored.where, found, hints, stored.manifest.summary.config, config)
-    trees = [plan.tree for plan in plans.values() if plan.load is not None]
+    loaded = [name for name, plan in plans.items() if plan.load is not None]
+    trees = [plans[name].tree for name in loaded]
     targets = [target for plan in plans.values() for target in plan.targets]
     specs = {leaf: spec for plan in plans.values() for leaf, spec in plan.specs.items()}
     devices = Devices(state.values, stored)
     with plain_mode():
         in_place = _in_place(stored, targets, specs)
+        parts = [each for name in loaded for each in plans[name].parts()]
+        if verify_first and parts:
+            stored.verify({leaf for leaf, _ in parts})
         decoder = TorchDecoder(stored, trees, in_place, specs=specs, verify_first=verify_first)
+        reading.fill(stored, [(leaf, part.box, part.held) for leaf, part in parts])
         for name in sorted(plans, key=lambda name: _LOAD_ORDER.index(kind_of(state[name]))):
             if (load := plans[name].load) is None:
                 continue
@@ -76,6 +82,7 @@ def restore(
             except Exception as error:
                 cause = f"loading {name} from {stored.where} raised {error!r}"
                 raise MismatchError(f"{cause}. Other objects may be loaded", [cause]) from error
+        partitioned.settle(state[name] for name in loaded)
     return found
 
 
@@ -87,7 +94,7 @@ def make_plans(
     growing: Collection[str] = (),
 ) -> dict[str, Plan]:
     """Plan the loading of each object in ``state``, or in ``only``."""
-    dtensor.reshard(state.values())
+    reshard(state)
     parameters = optimizers.parameters_by_name(state)
     context = PlanContext(state, parameters, Devices(state.values, stored))
     entries, plans = with_live_keys(entries, state), {}

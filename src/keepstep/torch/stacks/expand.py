@@ -12,25 +12,28 @@ from typing import Any
 from torch.nn import Module
 
 from keepstep.errors import ArgumentTypeError
-from keepstep.torch.stacks import private, search, wrappers
-from keepstep.torch.stacks.private import classes, fabric_classes
+from keepstep.torch.stacks import deepspeed, layouts, modules, search, wrappers
+from keepstep.torch.stacks.imported import classes
+from keepstep.torch.stacks.private import launchers
 from keepstep.torch.stacks.progress import AcceleratorProgress, Progress
 
 State = Mapping[str, Any]
 
-_OF_ACCELERATE = ("MEGATRON_LM", "XLA")
+_OF_ACCELERATE = ("FSDP", "MEGATRON_LM", "XLA")
 _OF_FABRIC = ("FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy", "XLAFSDPStrategy")
 """The strategies that need a GPU or a TPU to start, and whose resume has not been checked there."""
 
 
 def is_launcher(value: object) -> bool:
     """Return whether ``value`` is an Accelerator or a Fabric."""
-    return isinstance(value, (*_accelerators(), *fabric_classes("fabric", "Fabric")))
+    return isinstance(value, (*_accelerators(), *launchers.fabric_classes("fabric", "Fabric")))
 
 
 def expand(state: State, argument: str = "state") -> dict[str, Any]:
     """Return ``state`` without the libraries' wrappers, and with all that their objects hold."""
     expanded, held = {}, []
+    for name, value in state.items():
+        _find_engines(value, f"{argument}[{name!r}]")
     for name, value in state.items():
         if isinstance(value, _accelerators()):
             _check_accelerator(value, f"{argument}[{name!r}]")
@@ -41,13 +44,17 @@ def expand(state: State, argument: str = "state") -> dict[str, Any]:
             held += [(name, *each) for each in _scaler(value.strategy)]
         else:
             expanded[name] = _unwrapped(value, f"{argument}[{name!r}]")
+            held += [(name, *each) for each in _of_engine(value)]
+    held += [(owner, *each) for owner, _, value in held for each in _of_engine(value)]
     for owner, name, value in held:
         _add(expanded, owner, name, _unwrapped(value, f"the {name} of {argument}[{owner!r}]"))
+    for name, value in expanded.items():
+        layouts.check(value, f"{argument}[{name!r}]")
     return expanded
 
 
 def left_out(state: State) -> dict[str, Any]:
-    """Return what an expanded ``state`` needs of an Accelerator or a Fabric that is not in it."""
+    """Return what an expanded ``state`` needs of the libraries' objects that are not in it."""
     whole = dict(state)
     ours = {id(each) for value in state.values() for each in _members(value)}
 
@@ -55,9 +62,9 @@ def left_out(state: State) -> dict[str, Any]:
         return id(wrappers.bare(wrapper)) in ours
 
     for wrapper in wrappers.seen(lambda each: _is_fabrics(each) and is_ours(each)):
-        for name, scaler in _scaler(private.strategy_of(wrapper)):
+        for name, scaler in _scaler(launchers.strategy_of(wrapper)):
             _add(whole, "fabric", name, scaler)
-    if private.is_accumulating() is not None and not has_accelerator(state):
+    if launchers.is_accumulating() is not None and not has_accelerator(state):
         near = search.in_script(_accelerators(), state.values())
 
         def is_related(accelerator: Any) -> bool:
@@ -70,6 +77,11 @@ def left_out(state: State) -> dict[str, Any]:
             # One that has prepared nothing in the state may have prepared what is not to be saved.
             for name in found if related else found.keys() & {"accelerator", "scaler"}:
                 _add(whole, "accelerator", name, found[name])
+    for engine in deepspeed.around(list(whole.values()), may_search=True):
+        for name, value in expand({"model": engine}).items():
+            # The script may have given all that it trains of the module.
+            if name != "model" or not _holds_all_trained(whole, value):
+                _add(whole, "deepspeed", name, value)
     return {name: whole[name] for name in sorted(whole.keys() - state.keys())}
 
 
@@ -100,9 +112,33 @@ def _unwrapped(value: Any, what: str) -> Any:
     *outer, inner = wrappers.layers(value)
     for wrapper in outer:
         if _is_fabrics(wrapper):
-            _check_strategy(private.strategy_of(wrapper), what)
+            _check_strategy(launchers.strategy_of(wrapper), what)
         wrappers.remember(wrapper)
+    if isinstance(inner, Module):
+        modules.adopt(inner, what)
     return inner
+
+
+def _find_engines(value: Any, what: str) -> None:
+    """Check the engines that ``value`` is or has, or is a part of, and take note of them."""
+    values = [x for _, x in _prepared(value)] if isinstance(value, _accelerators()) else [value]
+    engines = [x for each in values for x in wrappers.layers(each) if deepspeed.is_engine(x)]
+    if not engines and any(map(deepspeed.leaves_signs, values)):
+        engines = deepspeed.around(values, may_search=True)
+    for engine in engines:
+        deepspeed.check(engine, what)
+        wrappers.remember(engine)
+
+
+def _of_engine(value: Any) -> list[tuple[str, Any]]:
+    engines = filter(deepspeed.is_engine, wrappers.layers(value))
+    return [each for engine in engines for each in deepspeed.held_by(engine)]
+
+
+def _holds_all_trained(state: State, module: Module) -> bool:
+    given = (each for each in state.values() if isinstance(each, Module))
+    held = {id(parameter) for each in given for parameter in each.parameters()}
+    return all(id(each) in held for each in module.parameters() if each.requires_grad)
 
 
 def _members(value: Any) -> list[Any]:
@@ -114,13 +150,13 @@ def _accelerators() -> tuple[type[Any], ...]:
 
 
 def _prepared(accelerator: Any) -> Iterator[tuple[str, Any]]:
-    for stem, values in private.prepared_by(accelerator).items():
+    for stem, values in launchers.prepared_by(accelerator).items():
         for number, value in enumerate(values):
             yield f"{stem}_{number}" if number or stem == "custom_checkpoint" else stem, value
 
 
 def _is_fabrics(value: object) -> bool:
-    return private.is_fabric_module(value) or private.is_fabric_optimizer(value)
+    return launchers.is_fabric_module(value) or launchers.is_fabric_optimizer(value)
 
 
 def _scaler(strategy: Any) -> list[tuple[str, Any]]:
@@ -130,7 +166,7 @@ def _scaler(strategy: Any) -> list[tuple[str, Any]]:
 
 def _check_accelerator(accelerator: Any, what: str) -> None:
     kind = accelerator.distributed_type.name
-    if kind in _OF_ACCELERATE or (kind == "FSDP" and not accelerator.is_fsdp2):
+    if kind in _OF_ACCELERATE and not getattr(accelerator, "is_fsdp2", False):
         raise ArgumentTypeError(
             f"{what} trains with Accelerate's {kind} plugin, which keepstep does not support. "
             "Use DDP, DeepSpeed, or FSDP with fsdp_version=2"

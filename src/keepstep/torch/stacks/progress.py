@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from keepstep.torch.stacks import private
+from keepstep.torch.stacks.private import launchers
 
 
 class Progress(ABC):
@@ -26,14 +26,20 @@ class AcceleratorProgress(Progress):
     """An Accelerator's place in the accumulation of gradients."""
 
     def state_dict(self) -> dict[str, Any]:
-        optimizers = private.prepared_by(self.owner)["optimizer"]
+        optimizers = launchers.prepared_by(self.owner)["optimizer"]
         return {
             "step": self.owner.step,
+            "gradient_accumulation_steps": self.owner.gradient_accumulation_steps,
             "sync_gradients": self.owner.sync_gradients,
             "skipped": [number for number, x in enumerate(optimizers) if x.step_was_skipped],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.owner.step, self.owner.sync_gradients = state["step"], state["sync_gradients"]
-        for number, optimizer in enumerate(private.prepared_by(self.owner)["optimizer"]):
-            private.set_skipped(optimizer, number in state["skipped"])
+        window = state["gradient_accumulation_steps"]
+        if window != self.owner.gradient_accumulation_steps:
+            self.owner.gradient_accumulation_steps = window
+            if state["sync_gradients"] and state["step"] % window:  # A full window is to follow.
+                self.owner.step = 0
+        for number, optimizer in enumerate(launchers.prepared_by(self.owner)["optimizer"]):
+            launchers.set_skipped(optimizer, number in state["skipped"])

@@ -9,8 +9,8 @@ from weakref import WeakSet
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from keepstep.torch.stacks import private
-from keepstep.torch.stacks.private import classes
+from keepstep.torch.stacks.imported import classes
+from keepstep.torch.stacks.private import launchers, zero
 
 _seen: WeakSet[Any] = WeakSet()
 
@@ -38,18 +38,25 @@ def bare(value: Any) -> Any:
 
 
 def _inside(outer: list[Any]) -> Any:
-    value = outer[-1]
-    if private.is_fabric_module(value):
-        return private.forward_module(value)
+    if (value := outer[-1]) is None:
+        return None
+    if launchers.is_fabric_module(value):
+        return launchers.forward_module(value)
+    if isinstance(value, zero.engine_classes()):
+        return value.module
     is_accelerated = isinstance(value, classes("AcceleratedOptimizer", "accelerate.optimizer"))
-    if is_accelerated or private.is_fabric_optimizer(value):
+    if is_accelerated or launchers.is_fabric_optimizer(value) or zero.is_optimizer(value):
         return value.optimizer
     if isinstance(value, classes("AcceleratedScheduler", "accelerate.scheduler")):
         return value.scheduler
+    # DeepSpeed steps a copy of an Adagrad, and not the script's own.
+    for engine in seen(lambda each: isinstance(each, zero.engine_classes())):
+        if value is engine.basic_optimizer and zero.is_optimizer(engine.optimizer):
+            return None if value is engine.optimizer.optimizer else engine.optimizer
     # A wrapper that the script itself has made is its own choice, and shows in the keys.
-    if isinstance(value, Module) and (len(outer) > 1 or private.is_prepared(value)):
+    if isinstance(value, Module) and (len(outer) > 1 or launchers.is_prepared(value)):
         if isinstance(value, DistributedDataParallel):
             return value.module
         if isinstance(value, classes("OptimizedModule", "torch._dynamo.eval_frame")):
-            return private.compiled_module(value)
+            return launchers.compiled_module(value)
     return None

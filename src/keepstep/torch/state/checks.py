@@ -18,8 +18,9 @@ from keepstep.errors import ArgumentError
 from keepstep.format.decode import members
 from keepstep.snapshot.snapshot import EncodedState
 from keepstep.torch.dtensor import local
+from keepstep.torch.stacks import layouts
 from keepstep.torch.stacks.expand import has_accelerator
-from keepstep.torch.stacks.private import is_accumulating
+from keepstep.torch.stacks.private.launchers import is_accumulating
 from keepstep.torch.state.gradients import Gradients, held_by, optimizers_in
 from keepstep.torch.state.objects import State, addresses_in
 from keepstep.torch.state.optimizers import parameters_of
@@ -69,12 +70,16 @@ class OptimizerWatch:
         name = next((name for name, value in state.items() if value is optimizer), None)
         what = f"optimizer {name!r}" if name else f"an optimizer ({type(optimizer).__name__})"
         holders = [v for v in state.values() if any(m is optimizer for m in held_by(v))]
+        if any(map(layouts.is_zero_redundancy, holders)):  # That is checked when it steps.
+            return
         if name is None and not any(_mentions_groups(h.state_dict(), depth=3) for h in holders):
             self._warn_once(f"{what} is stepping, but is not in state. {_CONSEQUENCE}: add it")
         elif (
             "initial_lr" in optimizer.param_groups[0] and not holders and not _has_scheduler(state)
         ):
             self._warn_once(f"{what} has a scheduler that is not in state. {_CONSEQUENCE}: add it")
+        if layouts.is_partitioned(optimizer):  # It is not accepted without its module.
+            return
         saved = addresses_in(state)
         lost = [
             parameter

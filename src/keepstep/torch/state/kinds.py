@@ -18,6 +18,7 @@ from keepstep.objects.kinds import MAX_BYTES, SAMPLES, Kinds, is_stateful
 from keepstep.torch import private, rng
 from keepstep.torch.copy.host import bytes_of, evenly_sampled, is_freed, is_packed, plain_mode
 from keepstep.torch.dtensor import is_sharded
+from keepstep.torch.stacks import layouts, modules
 from keepstep.torch.stacks.expand import is_launcher
 from keepstep.torch.stacks.progress import Progress
 from keepstep.torch.state.in_place import can_overwrite
@@ -37,6 +38,7 @@ _OF_OPTIMIZERS = {"param_groups", "defaults", "step"}
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
+    "FullyShardedDataParallel": "module",
     "OptimizedModule": "_orig_mod",
 }
 _CHECKSUMS_KEPT = 1024
@@ -72,7 +74,7 @@ class TorchKinds(Kinds):
     def watched_attributes(self, value: Any) -> dict[str, Any]:
         if isinstance(value, torch.jit.ScriptModule):  # Its attributes are not Python's.
             return {}
-        if isinstance(value, Progress):
+        if isinstance(value, Progress) or layouts.is_partitioned(value):
             return {}
         is_module, is_optimizer = isinstance(value, Module), isinstance(value, Optimizer)
         found = vars(value) if is_module else super().watched_attributes(value)
@@ -85,14 +87,15 @@ class TorchKinds(Kinds):
             states = map(value.state.get, parameters_of(value))
             found["state"] = {number: state for number, state in enumerate(states) if state}
         if is_module:
-            for name in private.computed_weights(value):
+            for name in (*private.computed_weights(value), *modules.libraries_attributes(value)):
                 found.pop(name, None)
             found |= {_BUFFER + name: x for name, x in private.unsaved_buffers(value).items()}
         return found
 
     def has_only_attributes(self, value: Any) -> bool:
         if isinstance(value, Module):
-            return not private.has_unsaved_buffers(value)
+            # Comparing a view whose memory FSDP1 has freed would crash the process.
+            return not (private.has_unsaved_buffers(value) or modules.has_views(value))
         return super().has_only_attributes(value)
 
     def children(self, value: Any) -> dict[str, Any]:

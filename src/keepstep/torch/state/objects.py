@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from keepstep._arguments import argument_error
 from keepstep._gc import collector_paused
 from keepstep.errors import ArgumentTypeError
-from keepstep.format.encode import value_hash
+from keepstep.format.encode import refuse, value_hash
 from keepstep.format.leaves import Leaves
 from keepstep.format.manifest import ObjectEntry
 from keepstep.objects.capture import Origins
@@ -24,6 +24,7 @@ from keepstep.snapshot.snapshot import EncodedState
 from keepstep.torch import dtensor, rng
 from keepstep.torch.copy.devices import Devices
 from keepstep.torch.copy.host import bytes_of, read_range
+from keepstep.torch.stacks import deepspeed, layouts, modules, optimizer_state
 from keepstep.torch.stacks.expand import expand, is_launcher
 from keepstep.torch.state import encode_cache, optimizers
 from keepstep.torch.state.kinds import KINDS
@@ -43,12 +44,13 @@ def kind_of(value: object) -> str:
         return "tensor"
     if rng.is_generator(value):
         return "generator"
-    if optimizers.is_standard(value):
+    if optimizers.is_standard(value) or layouts.is_zero_redundancy(value):
         return "optimizer"
     return "object" if is_stateful(value) or is_launcher(value) else "value"
 
 
-def type_of(value: object) -> str:
+def type_of(value: Any) -> str:
+    value = value.optim if layouts.is_zero_redundancy(value) else value
     value = value.value if isinstance(value, PlainObject) else value
     return rng.algorithm(value) if rng.is_generator(value) else type(value).__name__
 
@@ -76,11 +78,6 @@ def check_restorable(state: object, argument: str) -> dict[str, Any]:
     for name, value in checked.items():
         if kind_of(value) == "value" and (reason := _why_not_restorable(value)):
             raise ArgumentTypeError(f"{argument}[{name!r}] {reason}")
-        if type(value).__name__ == "ZeroRedundancyOptimizer":
-            raise ArgumentTypeError(
-                f"{argument}[{name!r}] is a ZeroRedundancyOptimizer, whose state_dict needs all "
-                "state gathered on one rank. Shard the optimizer state with fully_shard instead"
-            )
     return expand(_with_plain_objects(checked, argument), argument)
 
 
@@ -122,16 +119,23 @@ def generators_in(state: State) -> dict[str, Any]:
     return {f"state.{name}": value for name, value in state.items() if rng.is_generator(value)}
 
 
+def reshard(state: State) -> None:
+    """Free the parameters that FSDP has left gathered."""
+    dtensor.reshard(state.values())
+    modules.reshard(state.values())
+
+
 @collector_paused()
 def encode(
     state: State, *, with_shards: bool = False, stepping: Iterable[object] | None = None
 ) -> EncodedState:
     """Encode ``state``. ``stepping`` are the optimizers that train it; by default, those in it."""
-    dtensor.reshard(state.values())
+    reshard(state)
     leaves, objects = Leaves(), {}
     parameters = optimizers.parameters_by_name(state)
     names = optimizers.first_names(parameters)
     addresses = stepped_by(state.values() if stepping is None else stepping, parameters.values())
+    addresses |= addresses_of([each for each in deepspeed.replicated(state) if each.requires_grad])
     shared, devices = None, Devices(state.values)
     for name, value in state.items():
         kind = kind_of(value)
@@ -142,7 +146,16 @@ def encode(
             encoder = TorchEncoder(leaves, shared, shared=True)
         encoder.parameters, encoder.takes_shards = addresses, with_shards
         encoder.kept, encoder.devices = encode_cache.kept_for(value), devices
-        if kind == "optimizer":
+        layout = layouts.layout_of(value)
+        is_partitioned = layout is not None or modules.is_partitioned(value)
+        if is_partitioned and not with_shards and torch.distributed.get_world_size() > 1:
+            raise refuse((name,), "partitioned among the ranks", "Put it in a Run's state")
+        if layout is not None:
+            named = {x: key for key, x in reversed(optimizers.identities_by_name(state).items())}
+            content = optimizer_state.state_dict(f"state[{name!r}]", value, layout, named)
+        elif is_partitioned:
+            content = modules.state_dict(value)
+        elif kind == "optimizer":
             content = optimizers.export(value, value.state_dict(), names)
         elif kind == "generator":
             content = rng.get_state(value)

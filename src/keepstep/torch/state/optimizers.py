@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import starmap
 from operator import attrgetter
@@ -19,6 +19,8 @@ from keepstep.interop.mismatch import Difference, compare
 from keepstep.torch import private
 from keepstep.torch.copy import devices
 from keepstep.torch.copy.host import plain_mode
+from keepstep.torch.stacks import modules
+from keepstep.torch.stacks.parts import Part
 from keepstep.torch.state.in_place import can_overwrite, refill
 from keepstep.torch.state.tensors import identity, is_dense, short_name
 
@@ -44,6 +46,18 @@ def parameters_by_name(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         elif isinstance(value, torch.Tensor):
             found[name] = value
     return found
+
+
+def identities_by_name(state: Mapping[str, Any]) -> dict[str, Hashable]:
+    """Return what tells each parameter from the others, even if it was flattened with them."""
+    flattened = {
+        f"{name}.{key}": value.parameter
+        for name, module in sorted(state.items(), key=lambda item: item[0])
+        if modules.is_partitioned(module)
+        for key, value in modules.state_dict(module).items()
+        if isinstance(value, Part)
+    }
+    return flattened | {name: id(each) for name, each in parameters_by_name(state).items()}
 
 
 def first_names(parameters: Mapping[str, torch.Tensor]) -> dict[int, str]:

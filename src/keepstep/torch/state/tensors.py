@@ -22,7 +22,8 @@ from keepstep.torch.copy import cuda, devices, to_gpu
 from keepstep.torch.copy.devices import Devices
 from keepstep.torch.copy.host import bytes_in, is_flat, is_freed, plain_mode
 from keepstep.torch.dtensor import ShardSpec, is_sharded, local
-from keepstep.torch.state import encode_cache
+from keepstep.torch.stacks.parts import Part
+from keepstep.torch.state import encode_cache, reading
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _CARRIERS = {"U8": torch.uint8, "U16": torch.uint16}
@@ -95,6 +96,8 @@ class TorchEncoder(Encoder):
     def foreign(self, value: Any, path: Path) -> Node | None:
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
+        if isinstance(value, Part):
+            return self._part(value, path)
         if isinstance(value, torch.Size):
             return {"$": "torch.Size", "value": list(value)}
         if isinstance(value, torch.device):
@@ -157,6 +160,13 @@ class TorchEncoder(Encoder):
         if (leaf := self._leaves.by_name.get(node["leaf"])) is not None and all(spec.shape):
             leaf.placement = spec.placement()
         return {**node, "placements": spec.codes}
+
+    def _part(self, part: Part, path: Path) -> dict[str, Any]:
+        held, tied = part.held, part.parameter and ("part", part.parameter)
+        name = self._dense(held, path, tied)["leaf"]
+        if (leaf := self._leaves.by_name.get(name)) is not None and all(part.shape):
+            leaf.placement, leaf.is_parameter = part.placement, part.is_trained
+        return {"$": "tensor", "leaf": name, **self._device_node(devices.device_of(held))}
 
     def _dense(self, tensor: torch.Tensor, path: Path, tied: Any) -> dict[str, Any]:
         dtype = tensor.dtype
@@ -247,7 +257,8 @@ class TorchDecoder(Decoder):
                 self._memory[name] = _allocate(manifest.tensors[name].dtype, boxes[name].shape)
 
         def read(names: Iterable[str]) -> None:
-            to_gpu.fill(stored, [(name, boxes[name], self._memory[name]) for name in names])
+            fill = reading.fill if specs else to_gpu.fill
+            fill(stored, [(name, boxes[name], self._memory[name]) for name in names])
 
         if verify_first:  # What goes to new memory is verified as it is read, and harms nothing.
             read(wanted - self._in_place.keys())

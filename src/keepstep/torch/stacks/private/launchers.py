@@ -1,17 +1,12 @@
-"""Every private name of Accelerate and Fabric that is used. A test fails if one of them moves."""
+"""The private names of Accelerate and Fabric."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
+from keepstep.torch.stacks.imported import classes
+
 _FABRICS = ("lightning.fabric", "lightning_fabric")
-
-
-def classes(name: str, *modules: str) -> tuple[type[Any], ...]:
-    """Return the class ``name`` of each of ``modules`` that the script has imported."""
-    found = (getattr(sys.modules.get(module), name, None) for module in modules)
-    return tuple(each for each in found if isinstance(each, type))
 
 
 def fabric_classes(module: str, name: str) -> tuple[type[Any], ...]:
