@@ -69,6 +69,16 @@ def has_own_iteration(loader: DataLoader[Any]) -> bool:
     )
 
 
+def plain_twin(loader: DataLoader[Any]) -> DataLoader[Any] | None:
+    """Return a DataLoader that iterates as ``super().__iter__()`` does in a subclass, or None."""
+    kind, names = type(loader), ("_get_iterator", "_index_sampler")
+    if any(getattr(kind, name) is not getattr(DataLoader, name) for name in names):
+        return None
+    twin: DataLoader[Any] = object.__new__(DataLoader)
+    vars(twin).update(vars(loader))
+    return twin
+
+
 def has_running_workers(loader: DataLoader[Any]) -> bool:
     return loader.persistent_workers and getattr(loader, "_iterator", None) is not None
 

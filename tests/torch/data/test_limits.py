@@ -136,31 +136,21 @@ def test_with_a_seed_the_worker_count_may_change(tmp_path, warned):
     assert bits(batches_of(tmp_path / "other", loader(), seed=2)) != bits(whole)
 
 
+class OwnIterators(DataLoader):
+    def _get_iterator(self):
+        return super()._get_iterator()
+
+
 def test_workers_that_cannot_be_followed_are_named_by_the_first_save(tmp_path, warned):
     def loader():
-        return kinds.Doubling(range(4), num_workers=1, persistent_workers=True, shuffle=True)
+        return OwnIterators(range(4), num_workers=1, persistent_workers=True, shuffle=True)
 
     first = batches_of(tmp_path / "run", loader(), 1)
     assert len(warned()) == 1 and "Set persistent_workers=False" in warned()[0]
     parts = first + batches_of(tmp_path / "run", loader(), 6)
     parts += batches_of(tmp_path / "run", loader())
-    assert len(warned()) == 2 and "persistent workers of this Doubling" in warned()[1]
+    assert len(warned()) == 2 and "persistent workers of this OwnIterators" in warned()[1]
     assert bits(parts) == bits(batches_of(tmp_path / "whole", loader()))
-
-
-class OneIterator(DataLoader):
-    """Keeps one iterator over an endless sampler, as timm's and YOLO's loaders do."""
-
-    def __init__(self, size):
-        super().__init__(range(size), sampler=kinds.forever(range(size)))
-        self.size, self.iterator = size, super().__iter__()
-
-    def __len__(self):
-        return self.size
-
-    def __iter__(self):
-        for _ in range(self.size):
-            yield next(self.iterator)
 
 
 class ShufflesItsData:
@@ -185,7 +175,6 @@ class Drawn:
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: OneIterator(9), "Use a plain DataLoader with persistent_workers=True"),
         (ShufflesItsData, "Have it shuffle indices"),
         (lambda: DataLoader(range(30), sampler=Drawn()), "give it a generator of its own"),
     ],

@@ -37,6 +37,8 @@ class LoaderContext(CursorContext):
     """The cursors that are inside their loader's code, the innermost last."""
     iterators: dict[int, str] = field(default_factory=dict)
     """The variables that hold an iterator as the first loop begins, by its identity."""
+    twins: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
+    """For a subclass of DataLoader, the held one that has its workers."""
     warn: WarnOnce = field(default_factory=lambda: WarnOnce(warn_for_all))
 
 
@@ -199,7 +201,7 @@ class LoaderCursor(DataCursor):
         loader, warn = self.loader(), self._context.warn
         if not self._is_new or loader is None:
             return
-        if not self.follows_workers and limits.keeps_workers(loader):
+        if not (self.follows_workers or self._has_twin(loader)) and limits.keeps_workers(loader):
             warn(limits.describe_workers(loader, self.name))
         if data := self.sampler_state.unsaved_data(self.parts.saves):
             warn(limits.describe_data(data, self.name))
@@ -277,10 +279,15 @@ class LoaderCursor(DataCursor):
 
     def _warm_up(self, loader: Any) -> None:
         """Start the persistent workers that an uninterrupted run would have by now."""
+        if self._has_twin(loader):
+            return
         if not private.has_running_workers(loader):
             with self._as_workers_saw():
                 start_without_seed_draw(loader)
         self._warn_of_workers()
+
+    def _has_twin(self, loader: Any) -> bool:
+        return isinstance(loader, DataLoader) and loader in self._context.twins
 
     def _warn_of_workers(self) -> None:
         self._context.warn_inexact(

@@ -21,7 +21,7 @@ from keepstep.torch.data.cursor import LoaderContext
 from keepstep.torch.data.fingerprint import TorchDrawLog
 from keepstep.torch.data.partition import rank_share, sampler_of
 from keepstep.torch.data.proxy_loader import ProxyCursor, ProxyLoader
-from keepstep.torch.data.running import RunningWorkers, for_running_workers
+from keepstep.torch.data.running import EpochLog, RunningWorkers, for_running_workers
 from keepstep.torch.data.workers import MapWork, Report, Task
 from keepstep.torch.rng import CpuRngSet, seed_globals
 
@@ -88,6 +88,7 @@ class MapStyleCursor(ProxyCursor):
         self._unfinished: Iterator[Any] | None = None
         """The last pass on persistent workers, which finish their queues after a ``break``."""
         self._taken_over: RunningWorkers | None = None
+        self._epochs = EpochLog(None)
 
     def release(self) -> None:
         super().release()
@@ -105,8 +106,10 @@ class MapStyleCursor(ProxyCursor):
             idle = [Task(None, restore=states.get(worker, {})) for worker in turns]
             idle += [Task(None, restore={})] * (skip % count)
         self._log.draws, self._log.logs_draws = running.ordered, not _is_stock(loader)
+        self._epochs = EpochLog(own and own.get("epochs"))
 
         def tasks(indices: Iterator[Any]) -> Iterator[Any]:
+            indices = self._epochs.logged(indices, loader.sampler, running.ordered)
             self._pass = made = _Pass(indices, self._log, None, skip, idle)
             return for_running_workers(made) if count else map(attrgetter("indices"), made)
 
@@ -163,7 +166,7 @@ class MapStyleCursor(ProxyCursor):
         return self.sampler_state.now(with_dataset=True)
 
     def _own_place(self, loader: Any) -> Saved:
-        return {"workers": dict(self._workers)}
+        return {"workers": dict(self._workers), "epochs": self.running and self._epochs.export()}
 
     def _own_carry(self, is_open: bool) -> Saved:
         if self._proxy is None or not self._proxy.persistent_workers:

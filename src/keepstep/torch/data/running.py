@@ -7,12 +7,15 @@ reaches one makes it answer tasks as the worker of a ``ProxyLoader`` does.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from keepstep.loop.cursor import Saved
+from keepstep.loop.draw_log import END
 from keepstep.torch import private
 from keepstep.torch.data.workers import MapWork, Task
 
@@ -36,6 +39,38 @@ class RunningWorkers(private.ProxyIterator, Iterator[Any]):
 
     def __next__(self) -> Any:
         return next(self._pass)
+
+
+class EpochLog:
+    """The ``epoch`` that a sampler had at each draw, in a pass that lasts for many epochs."""
+
+    def __init__(self, saved: Saved | None) -> None:
+        self._changes: dict[int, int] = dict(saved["changes"]) if saved else {}
+        self._draws: int = saved["draws"] if saved else 0
+
+    def export(self) -> Saved:
+        return {"changes": dict(self._changes), "draws": self._draws}
+
+    def logged(self, indices: Iterator[Any], sampler: Any, first: int) -> Iterator[Any]:
+        """Return ``indices``. Each draw that was made before is made at the epoch that it had."""
+        if type(getattr(sampler, "epoch", None)) is not int:
+            return indices
+        return self._logged(indices, sampler, first)
+
+    def _logged(self, indices: Iterator[Any], sampler: Any, first: int) -> Iterator[Any]:
+        last = None
+        for number in itertools.count(first):
+            now = sampler.epoch
+            if number >= self._draws:
+                self._draws = number + 1
+                self._changes.update({} if now == last else {number: now})
+            sampler.epoch = last = self._changes.get(number, now if last is None else last)
+            item = next(indices, END)
+            if sampler.epoch == last:  # Otherwise it counts its epochs by itself.
+                sampler.epoch = now
+            if item is END:
+                return
+            yield item
 
 
 class _Envelope:

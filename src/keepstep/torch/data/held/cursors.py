@@ -20,6 +20,7 @@ from keepstep.torch.data.held.choice import is_wrapper, may_be_data, wrappers_ar
 from keepstep.torch.data.held.loader import HeldLoader, Holding
 from keepstep.torch.data.held.passes import HeldIterator, Lane
 from keepstep.torch.data.held.unheld import UnheldIterators
+from keepstep.torch.data.limits import keeps_workers
 from keepstep.torch.data.parts import is_torch_part
 from keepstep.torch.data.registry import is_plain
 from keepstep.torch.data.search import inner_loaders, is_loader
@@ -80,6 +81,7 @@ class RunCursors(CursorRegistry):
                 for name, loader in given.items():
                     for path, each in {"": loader, **inner_loaders(loader)}.items():
                         self._hold(name + path, each)
+                        self._hold_twin(name + path, each)
             if not loop.replaying:
                 self.reset()
             try:
@@ -88,6 +90,7 @@ class RunCursors(CursorRegistry):
                 for held in self._held.values():
                     held.close()
                 self._held, self._active = {}, self._registry
+                self._context.twins.clear()
 
     def begin_training(self) -> None:
         """Watch the data in the script's variables, before the first epoch's code changes it."""
@@ -133,6 +136,10 @@ class RunCursors(CursorRegistry):
             return None
         held = self._holder_of(loader) or self._hold_for_its_workers(loader)
         return None if held is None or held.is_busy else held.iterate()
+
+    def inner_iterator_for(self, loader: Any) -> Iterator[Any] | None:
+        twin = self._context.twins.get(loader)
+        return None if twin is None else self.iterator_for(twin)
 
     def made(self, iterator: Any, loader: Any) -> None:
         if not (self._drawing or is_proxy_work(private.dataset_of(iterator))):
@@ -242,6 +249,7 @@ class RunCursors(CursorRegistry):
             number, lane = held.free_lane() if number is None else held.lane_to_resume(number)
             self._active, self._active_lane, lane.is_loops = lane, (held.name, number), True
             return
+        self._hold_twin(None, loader)
         observer = self._registry.observer
         is_read_again = is_wrapper(loader) and wrapper_class(loader) is None
         for path, inner in inner_loaders(loader).items() if is_read_again else ():
@@ -268,6 +276,19 @@ class RunCursors(CursorRegistry):
             # The checkpoint's script gave it only to run.batches.
             state = {"lanes": [{"carried": [carried], "pass": None}], "habits": held.habits.save()}
             self._saved = {**self._saved, "held": {**self._saved.get("held", {}), name: state}}
+
+    def _hold_twin(self, name: str | None, loader: Any) -> None:
+        """Hold the plain DataLoader that a subclass draws from, if its workers outlive a pass."""
+        twins = self._context.twins
+        if not keeps_workers(loader) or is_plain(loader) or is_stateful(loader) or loader in twins:
+            return
+        name = f"super() of {name or describe(loader)}"
+        is_older = name not in self._saved.get("held", {}) and self._registry.saved_for(loader)
+        if is_older or loader in self._registry.observer.made_in_loop:
+            return
+        if (twin := private.plain_twin(loader)) is not None and is_plain(twin):
+            twins[loader] = twin
+            self._hold(name, twin)
 
     def _hold_for_its_workers(self, loader: Any) -> HeldLoader | None:
         """Hold a loader whose persistent workers nothing else follows, such as for validation."""

@@ -18,6 +18,9 @@ class Router(Protocol):
     def iterator_for(self, loader: Any) -> Iterator[Any] | None:
         """Return what ``iter(loader)`` is to give, or None to leave that to the loader."""
 
+    def inner_iterator_for(self, loader: Any) -> Iterator[Any] | None:
+        """Return what ``super().__iter__()`` is to give in a subclass of DataLoader, or None."""
+
     def made(self, iterator: Any, loader: Any) -> None:
         """Note one of torch's iterators, which is new or has been reset."""
 
@@ -64,8 +67,9 @@ def _wrap(owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
 def _wrap_iter(owner: type, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def iterate(loader: Any) -> Any:
         is_outermost = _owner_of_iter(type(loader)) is owner  # Not a call through super().
-        for router in _routers if is_outermost else ():
-            if (iterator := router.iterator_for(loader)) is not None:
+        for router in _routers if is_outermost or owner is DataLoader else ():
+            route = router.iterator_for if is_outermost else router.inner_iterator_for
+            if (iterator := route(loader)) is not None:
                 return iterator
         iterator = original(loader)
         for router in _routers if private.is_loader_iterator(iterator) else ():
