@@ -310,6 +310,40 @@ def test_a_count_around_a_progress_bar_is_named_unless_only_printed(tmp_path, wa
     assert len(warned()) == 1 and "tqdm(enumerate(loader))" in warned()[0]
 
 
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_break_between_a_draw_and_its_tick_is_named(tmp_path, warned, is_early):
+    loader = DataLoader(range(9))
+    with Run(tmp_path, {"data": loader}) as run:
+        for _ in loader:
+            if is_early and run.step == 3:
+                break
+            run.tick()
+            if run.step == 4:
+                break
+    assert ["before run.tick()" in line for line in warned()] == [True] * is_early
+
+
+class Preloading:
+    """Holds the next batch, as the prefetcher of NVIDIA's examples does."""
+
+    def __init__(self, loader):
+        self.batches = iter(loader)
+        self.ahead = next(self.batches)
+
+    def next(self):
+        batch, self.ahead = self.ahead, next(self.batches)
+        return batch
+
+
+def test_an_object_that_holds_the_next_batch_is_named(tmp_path, warned):
+    loader, total = DataLoader(range(9)), torch.zeros(1)
+    prefetcher = Preloading(loader)
+    with Run(tmp_path, {"data": loader, "total": total}, every=Every(steps=1)) as run:
+        for _ in run.steps(2):
+            total += prefetcher.next()
+    assert len(warned()) == 1 and "prefetcher" in warned()[0]
+
+
 def other(kind, **options):
     if kind == "ahead":
         return ahead(**options)

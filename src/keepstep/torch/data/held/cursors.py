@@ -86,6 +86,8 @@ class RunCursors(CursorRegistry):
                 self.reset()
             try:
                 yield
+                for held in self._held.values():
+                    held.habits.note_end()
             finally:
                 for held in self._held.values():
                     held.close()

@@ -51,6 +51,8 @@ class Habits:
         self._by_step: list[int] | None = None
         """The count of draws at each of the first steps, if a wrapper may be reading ahead."""
         self._is_checked = self._is_count_checked = False
+        self._fed: object = None
+        """The last step of a ``tick`` loop that has drawn from a pass after the step before it."""
 
     def save(self) -> Saved:
         own = {"remade_in": self.remade_in, "count": self._count, "ticked": set(self.ticked)}
@@ -106,6 +108,8 @@ class Habits:
             self._note_first_draw(iterator, is_nested)
         elif not (self._is_count_checked or is_nested):
             self._check_count()
+        if iterator.moment == (loop.step - 1, False) and not is_nested:
+            self._fed = loop.moment
         if facts["began"] != loop.moment:
             facts["spans"] = True
             if facts["by_loop"] and facts["epoch"] == loop.epoch and not loop.in_step:
@@ -116,6 +120,15 @@ class Habits:
                 (first, second, third), self._by_step = self._by_step, None
                 if 0 < (second - first) - (third - second) <= _MOST_AHEAD:
                     self._warn_of_reading_ahead()
+
+    def note_end(self) -> None:
+        """Warn if the block ends between a draw and the ``tick`` of its step."""
+        if self._fed == (self._loop.step, False) and self.exhausted_at != self._fed:
+            self._warn(
+                f"the loop was left after it had drawn a batch from {self._name}, and before "
+                "run.tick(). If the run is given more steps later, it does not get that batch "
+                "again: leave the loop right after run.tick(), or loop over run.batches()"
+            )
 
     def is_laps_behind(self, saved: Saved) -> bool:
         """Return whether the calling generator needs an empty pass to count up to the saved one."""
