@@ -5,6 +5,7 @@ import pytest
 
 from keepstep.policy.formulas import goodput
 from tests.support.commands import keepstep
+from tests.support.internals.constants import tuned
 from tests.support.timed_jobs import Job
 
 JOB = ("--step-time", "2", "--save-cost", "30s")
@@ -142,3 +143,30 @@ def test_simulate_reads_a_pipe_and_needs_no_framework(log):
     command = [sys.executable, "-c", blocked, "simulate", "-", *JOB, "--replicas", "2"]
     done = subprocess.run(command, input=log.read_text(), text=True, capture_output=True)
     assert "13 failures" in done.stdout, done.stderr
+
+
+MIRROR = ["--step-time", "1s", "--save-cost", "1s", "--upload-cost", "20s", "--upload-time", "2m"]
+
+
+def test_a_plan_has_an_interval_for_each_tier():
+    plan = keepstep("plan", *MIRROR, "--mtbf", "1h", "--loss-mtbf", "10h", "--json").json
+    assert plan["interval"] == 84 and plan["upload_interval"] == 15 * 84
+    cautious = keepstep("plan", *MIRROR, "--mtbf", "1h")
+    assert "the directory is lost every 60 min" in cautious.out and "every 7 min" in cautious.out
+    assert "Give at least" in keepstep("plan", *MIRROR, "--mtbf", "2h", "--loss-mtbf", "1h").err
+    assert "need --upload-cost" in keepstep("plan", *MIRROR[:4], *MIRROR[6:], "--mtbf", "1h").err
+
+
+def test_simulate_charges_uploads_and_the_work_that_a_lost_directory_takes(log):
+    alone, mirrored = (
+        keepstep("simulate", log, *options, "--replicas", 2, "--json").json["policies"][0]
+        for options in (MIRROR[:4], MIRROR)
+    )
+    assert mirrored["saving_seconds"] > alone["saving_seconds"]
+    assert mirrored["lost_seconds"] > alone["lost_seconds"]
+
+
+def test_a_slow_command_says_what_it_is_doing(log):
+    with tuned(seconds_between_progress_lines=0.001):
+        said = keepstep("simulate", log, *MIRROR[:4], "--replicas", 2, "--json")
+    assert "keepstep: replaying policy 1 of 7 (0 s)" in said.err and said.json["replicas"] == 2

@@ -1,13 +1,14 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
 from keepstep import Adaptive, Every, KeepstepError, Optimal
 from keepstep.engine.scheduler import SaveScheduler
 from keepstep.history.timeline import Timings
-from keepstep.planning.plan import Costs
+from keepstep.planning.plan import Costs, MirrorCosts
 from keepstep.planning.simulate import Comparison, replay
 from tests.support.runs import VirtualTime
 
@@ -108,3 +109,24 @@ def test_a_policy_that_never_gets_to_save_has_no_ratio():
 def test_a_job_that_cannot_advance_is_an_error():
     with pytest.raises(KeepstepError, match=r"hardly advances.*every 15 s.*--unit"):
         Comparison([10, 20], Costs(1, 1, 0, 60), replicas=2)
+
+
+@pytest.mark.parametrize("share", [1, 0.2])
+def test_a_mirror_is_replayed_as_the_formula_expects(share):
+    mtbf, plain = 3600, Costs(1, 0.5, 0.5, 30)
+    costs = replace(plain, mirror=MirrorCosts(10, 100, mtbf / share))
+    lives = exponential(mtbf, 1500)
+    tally = replay(Every(steps=60), costs, [lives], loss_share=share)
+    assert tally.wall == pytest.approx(sum(lives))
+    assert 1 - tally.useful / tally.wall == pytest.approx(1 - costs.goodput(60, mtbf), rel=0.08)
+    assert costs.goodput(60, mtbf) < plain.goodput(60, mtbf) - 0.02
+
+
+def test_a_long_log_is_replayed_in_stretches_from_all_over_it():
+    calm, stormy = exponential(3000, 30_000), exponential(300, 30_000)
+    comparison = Comparison([*calm, *stormy], costs := Costs(1, 5))
+    figures = comparison.figures(comparison.result("", Every(steps=100)))
+    whole = replay(Every(steps=100), costs, [[*calm, *stormy]])
+    assert comparison.scale == pytest.approx(6, rel=0.05)
+    assert figures["wall_seconds"] == pytest.approx(whole.wall, rel=0.01)
+    assert figures["goodput"] == pytest.approx(whole.useful / whole.wall, abs=0.003)

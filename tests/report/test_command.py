@@ -45,6 +45,7 @@ def test_the_json_keys(run):
     (report,) = keepstep("report", run, "--json").json["runs"]
     parts = {f"{part}_seconds" for part in ("useful", "saving", "lost", "recovery", "downtime")}
     assert set(report) == parts | {
+        *("mirror_step", "upload_cost", "upload_time", "upload_interval", "loss_mtbf", "losses"),
         *("path", "live", "wall_seconds", "goodput", "bytes_written", "bytes_per_day"),
         *("failures", "mtbf", "mtbf_observed", "mtbf_low", "mtbf_high"),
         *("interval", "step_time", "save_cost", "write_time", "recovery_time"),
@@ -52,7 +53,7 @@ def test_the_json_keys(run):
     }
     assert set(report["launches"][0]) == parts | {
         *("number", "host", "series", "started", "ended", "error", "failure"),
-        *("first_step", "last_step", "saves", "bytes_written", "interval"),
+        *("first_step", "last_step", "saves", "uploads", "bytes_written", "interval"),
     }
     assert (report["policy"], report["interval"]) == ("Every(steps=10)", 10)
 

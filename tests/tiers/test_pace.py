@@ -15,6 +15,7 @@ from keepstep.history.records import Past
 from keepstep.history.timeline import Timings
 from keepstep.policy.formulas import optimal_period, upload_period
 from keepstep.storage import open_storage
+from tests.support.commands import keepstep
 from tests.support.runs import Crash, VirtualTime, advance, count_to, counter, steps_in
 
 HOUR = 3600.0
@@ -130,4 +131,9 @@ def test_only_a_failure_that_loses_the_directory_counts_as_a_loss(tmp_path):
             shutil.rmtree(directory)
     count_to(directory, 7, mirror=mirror)
     assert (past().failure_count, past().loss_count) == (2, 1)
+    (report,) = keepstep("report", directory, "--json").json["runs"]
+    assert (report["losses"], report["mirror_step"]) == (1, 7) and report["upload_interval"] > 0
+    assert "(seen: 1 time). The mirror has step 7." in keepstep("report", directory).out
+    plan = keepstep("plan", "--from", directory, "--save-cost", "1s", "--json")
+    assert plan.json["upload_time"] == report["upload_time"] and plan.json["upload_interval"] > 0
     assert (past().losses, past().loss_uptime) == ((400.0,), 200.0)

@@ -12,7 +12,7 @@ import typer
 from keepstep._arguments import argument_error, is_bare_number, require_positive, require_seconds
 from keepstep._units import count_text, duration_text
 from keepstep.errors import ArgumentError
-from keepstep.planning.plan import Costs
+from keepstep.planning.plan import Costs, MirrorCosts
 from keepstep.policy.intervals import Every
 
 if TYPE_CHECKING:
@@ -39,6 +39,11 @@ SaveCost = Annotated[str | None, _option("The training time that one save loses.
 WriteTime = Annotated[str | None, _option("A save's write in the background. 0 by default.")]
 RecoveryTime = Annotated[str | None, _option("From a launch until it trains. 0 by default.")]
 Downtime = Annotated[str | None, _option("From a failure to the next launch. 0 by default.")]
+UploadCost = Annotated[str | None, _option("With a mirror: the training time one upload loses.")]
+UploadTime = Annotated[str | None, _option("With a mirror: how long an upload takes.")]
+LossMtbf = Annotated[
+    str | None, _option("The MTBF of failures that lose the directory. By default all do.")
+]
 FromRun = Annotated[
     str | None, _option("A run whose measurements fill in the rest.", "--from", metavar="DIR")
 ]
@@ -82,7 +87,7 @@ def measured(directory: str | None) -> Measured | None:
 
 def costs(run: Measured | None, **given: str | None) -> Costs:
     """Combine the options as typed, by field of ``Costs``, with what ``run`` has measured."""
-    values = dataclasses.asdict(run.costs) if run else {}
+    values = vars(run.costs).copy() if run else {}
     for name, text in given.items():
         option, needed = "--" + name.replace("_", "-"), name in ("step_time", "save_cost")
         if text is not None:
@@ -95,7 +100,42 @@ def costs(run: Measured | None, **given: str | None) -> Costs:
     return Costs(**values)
 
 
-def costs_text(job: Costs) -> str:
+def with_mirror(
+    job: Costs, mtbf: float | None, cost: str | None, seconds: str | None, loss_mtbf: str | None
+) -> Costs:
+    """Add the options for a mirror, as typed, to ``job``. ``mtbf`` is that of all failures."""
+    if job.mirror is None and cost is None:
+        if seconds is not None or loss_mtbf is not None:
+            raise ArgumentError("--upload-time and --loss-mtbf need --upload-cost, such as 5s")
+        return job
+    known = job.mirror or MirrorCosts(0.0, 0.0, mtbf or 0.0)
+    losses = known.loss_mtbf if loss_mtbf is None else duration("--loss-mtbf", loss_mtbf)
+    if not losses:
+        raise ArgumentError("--upload-cost needs a rate of failure. Give --mtbf or --loss-mtbf")
+    if loss_mtbf is not None and mtbf and losses < mtbf * (1 - 1e-9):
+        raise ArgumentError(
+            f"--loss-mtbf is {duration_text(losses)}, but only some failures lose the directory, "
+            f"and one of any kind comes every {duration_text(mtbf)}. Give at least that"
+        )
+    mirror = MirrorCosts(
+        known.upload_cost if cost is None else duration("--upload-cost", cost),
+        known.upload_time if seconds is None else duration("--upload-time", seconds, zero=True),
+        max(losses, mtbf or 0.0),
+    )
+    return dataclasses.replace(job, mirror=mirror)
+
+
+def job_rows(job: Costs) -> list[tuple[str, str]]:
+    """Return the rows of a table that describe the job."""
+    rows = [("job", _costs_text(job))]
+    if job.mirror is not None:
+        cost, seconds, mtbf = map(duration_text, job.mirror.as_json().values())
+        lost = f"the directory is lost every {mtbf}"
+        rows.append(("mirror", f"an upload costs {cost} and takes {seconds}; {lost}"))
+    return rows
+
+
+def _costs_text(job: Costs) -> str:
     known = (name for name in _LABELS if getattr(job, name))
     return ", ".join(f"{_LABELS[name]} {duration_text(getattr(job, name))}" for name in known)
 

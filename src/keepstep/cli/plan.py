@@ -28,6 +28,9 @@ def plan(
     write_time: cost_options.WriteTime = None,
     recovery_time: cost_options.RecoveryTime = None,
     downtime: cost_options.Downtime = None,
+    upload_cost: cost_options.UploadCost = None,
+    upload_time: cost_options.UploadTime = None,
+    loss_mtbf: cost_options.LossMtbf = None,
     directory: cost_options.FromRun = None,
     mtbf: Annotated[str | None, _option("TIME", "The job's mean time between failures.")] = None,
     node_mtbf: Annotated[str | None, _option("TIME", "One node's MTBF; needs --nodes.")] = None,
@@ -64,6 +67,7 @@ def plan(
             "there is nothing to plan for. Give --mtbf 6h, or --node-mtbf 1y with --nodes 512, "
             "or --failure-rate 5e-6, or a budget with --overhead 3"
         )
+    costs = cost_options.with_mirror(costs, mean, upload_cost, upload_time, loss_mtbf)
     policy, conditions = choose(costs, mean, percent), costs.conditions()
     planned = forecast(costs, policy.interval(conditions), mean)
     steps = run.interval if run else None
@@ -83,7 +87,7 @@ def plan(
         )
         return
     failing = f"{duration_text(mean)} ({basis})" if mean else "not given: goodput counts no failure"
-    common.say_table([("job", cost_options.costs_text(costs)), ("MTBF", failing)])
+    common.say_table([*cost_options.job_rows(costs), ("MTBF", failing)])
     common.say()
     _say_forecasts(costs, planned, current)
     if current is not None and mean:  # Without failures, the longer interval would always win.
@@ -141,11 +145,12 @@ def _mtbf(
 
 
 def _say_forecasts(costs: Costs, planned: Forecast, current: Forecast | None) -> None:
-    rows = [("", "interval", "overhead", "goodput")]
+    rows = [("", "interval", "overhead", "goodput", "uploads" if costs.mirror else "")]
     for name, each in (("planned", planned), ("current", current)):
         if each is not None:
             interval = cost_options.interval_text(each.interval, costs)
-            rows.append((name, interval, f"{each.overhead:.2f}%", f"{each.goodput:.2%}"))
+            uploads = f"every {duration_text(each.upload_interval)}" if each.upload_interval else ""
+            rows.append((name, interval, f"{each.overhead:.2f}%", f"{each.goodput:.2%}", uploads))
     common.say_table(rows, right=(2, 3))
 
 

@@ -13,11 +13,11 @@ import typer
 
 from keepstep._arguments import argument_error
 from keepstep._units import count_text, duration_text
-from keepstep.cli import common, cost_options
+from keepstep.cli import common, cost_options, progress
 from keepstep.cli.common import JsonOption
 from keepstep.planning.failure_log.model import DateOrder, DecimalMark, Hints, Trace, Values
 from keepstep.planning.failure_log.reading import read_trace
-from keepstep.planning.simulate import Comparison, Result
+from keepstep.planning.simulate import MOST_REPLAYED, Comparison, Result
 from keepstep.policy.intervals import Adaptive, Every, Optimal, Overhead, Policy
 from keepstep.storage.atomic_output import atomic_output, local_path
 
@@ -40,6 +40,9 @@ def simulate(
     write_time: cost_options.WriteTime = None,
     recovery_time: cost_options.RecoveryTime = None,
     downtime: cost_options.Downtime = None,
+    upload_cost: cost_options.UploadCost = None,
+    upload_time: cost_options.UploadTime = None,
+    loss_mtbf: cost_options.LossMtbf = None,
     directory: cost_options.FromRun = None,
     work: Annotated[
         str | None,
@@ -75,7 +78,8 @@ def simulate(
     --column on are only for a log that can be read in more than one way.
     """
     draw = None if plot is None else _plotter(plot)
-    log = read_trace(trace, Hints(column, values, unit, dates, decimal, failure_states))
+    with progress.shown("reading the log"):
+        log = read_trace(trace, Hints(column, values, unit, dates, decimal, failure_states))
     print(common.printable(f"keepstep: read {log.reading}"), file=sys.stderr)
     run = cost_options.measured(directory)
     costs = cost_options.costs(
@@ -88,13 +92,18 @@ def simulate(
     )
     if downtime is None and log.downtime is not None:
         costs = replace(costs, downtime=log.downtime)
+    costs = cost_options.with_mirror(costs, log.mtbf, upload_cost, upload_time, loss_mtbf)
     policies = _policies(log, cost_options.percent(overhead))
     for policy in map(cost_options.fixed_policy, interval or _USUAL_INTERVALS):
         policies[f"every {policy.duration or count_text(policy.steps or 0, 'step')}"] = policy
     seconds = math.inf if work is None else cost_options.duration("--work", work)
-    comparison = Comparison(log.uptimes, costs, seconds, replicas, seed)
-    policies["best fixed, in hindsight"] = Every(steps=comparison.best)
-    results = [comparison.result(name, policy) for name, policy in policies.items()]
+    with progress.shown("finding the best fixed interval") as describe:
+        comparison = Comparison(log.uptimes, costs, seconds, replicas, seed)
+        policies["best fixed, in hindsight"] = Every(steps=comparison.best)
+        results = []
+        for number, name in enumerate(policies, 1):
+            describe(f"replaying policy {number} of {len(policies)}")
+            results.append(comparison.result(name, policies[name]))
     if draw is not None:
         draw(comparison, results)
     if as_json:
@@ -131,8 +140,13 @@ def _plotter(path: str) -> Callable[[Comparison, Sequence[Result]], None]:
     return write
 
 
-def _notes(log: Trace, results: Sequence[Result]) -> list[str]:
+def _notes(log: Trace, comparison: Comparison, results: Sequence[Result]) -> list[str]:
     notes = list(log.notes)
+    if comparison.scale > 1:
+        notes.append(
+            f"The log is long, so each replica replays {MOST_REPLAYED:,} of its failures, in "
+            "stretches from all over it. Totals are scaled to the whole log."
+        )
     if log.failures < _FEW_FAILURES:
         notes.append("With so few failures, the best interval in hindsight is largely luck.")
     if any(result.ratio is None for result in results):
@@ -149,7 +163,7 @@ def _as_json(log: Trace, comparison: Comparison, results: Sequence[Result]) -> d
         "replicas": comparison.replicas,
         "best_interval": comparison.best,
         "policies": [comparison.figures(result) for result in results],
-        "notes": _notes(log, results),
+        "notes": _notes(log, comparison, results),
     }
 
 
@@ -159,7 +173,7 @@ def _say(log: Trace, comparison: Comparison, results: Sequence[Result]) -> None:
     common.say_table(
         [
             ("log", f"{count_text(log.failures, 'failure')}, MTBF {duration_text(log.mtbf)}"),
-            ("job", cost_options.costs_text(costs)),
+            *cost_options.job_rows(costs),
             ("replay", f"{length}; the mean of {count_text(comparison.replicas, 'replica')}"),
         ]
     )
@@ -172,5 +186,5 @@ def _say(log: Trace, comparison: Comparison, results: Sequence[Result]) -> None:
         rows.append((result.name, interval, *shares, ratio))
     common.say()
     common.say_table(rows, right=(2, 3, 4, 5))
-    for note in _notes(log, results):
+    for note in _notes(log, comparison, results):
         common.say(f"note: {note}")

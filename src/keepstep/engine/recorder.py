@@ -126,6 +126,8 @@ class Recorder:
             "upload_cost": timings.upload_cost,
             "upload_interval": record.upload_period,
             "uploads": record.uploads or None,
+            "loss_mtbf": record.loss_mtbf,
+            "losses": record.past.loss_count if record.upload_period else None,
         }
         with self._best_effort():
             known["mtbf"] = assumed_mtbf(scheduler.policy, conditions) if conditions else None

@@ -101,11 +101,12 @@ class Saver:
         Call it after the first step, as optimizers have no state before that.
         """
         if not self._has_buffers:
-            self._has_buffers = True
+            self._has_buffers, began = True, self._now()
             with self._blocked.running():
                 self._check_room(encoded := self._encode())
                 self.size = self._staging.prepare(encoded)
                 self.writer.prepare(self._prefault, self.size)
+            self._scheduler.charge(began - self._now())  # It happens once, and is no save's cost.
 
     def check_room(self) -> None:
         """Raise if a directory in memory is too small even for the state before the first step."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from keepstep.errors import KeepstepError
-from keepstep.planning.plan import Costs
+from keepstep.planning.plan import Costs, MirrorCosts
 from keepstep.report.build import reports_in
 from keepstep.report.model import waste_model_of
 from keepstep.storage import open_storage
@@ -36,9 +36,12 @@ def measured_in(directory: str, now: float) -> Measured:
             f"{report.path} has not measured a step and a save yet. Let it run for longer, "
             "or give --step-time and --save-cost in place of --from"
         )
-    costs = Costs(
-        outlook.step_time, outlook.save_cost, outlook.write_time, outlook.recovery, outlook.downtime
-    )
+    figures, mirror = report.figures, None
+    if figures["upload_time"] is not None and figures["loss_mtbf"]:
+        cost = figures["upload_cost"] or 0.0
+        mirror = MirrorCosts(cost, figures["upload_time"], figures["loss_mtbf"])
+    of_saves = outlook.step_time, outlook.save_cost, outlook.write_time
+    costs = Costs(*of_saves, outlook.recovery, outlook.downtime, mirror)
     interval = max(1, round(outlook.period / outlook.step_time))
     basis = outlook.basis if report.figures["failures"] else f"no failure yet; {outlook.basis}"
     return Measured(costs, interval, outlook.mtbf, basis)

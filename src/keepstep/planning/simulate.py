@@ -11,14 +11,14 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from keepstep._units import duration_text
 from keepstep.errors import KeepstepError
 from keepstep.history.records import LaunchRecord, Past, past_after
-from keepstep.planning.plan import Costs
-from keepstep.policy.formulas import optimal_period
+from keepstep.planning.plan import Costs, whole_saves
+from keepstep.policy.formulas import optimal_period, upload_period
 from keepstep.policy.intervals import Every, Optimal, Overhead, Policy
 
 _DRIFT = 0.03
@@ -32,6 +32,9 @@ _MAX_REPLICAS = 1000
 _GIVE_UP_FACTOR = 30
 """A job is abandoned once it has run this many times as long as its work."""
 _MAX_LAUNCHES = 3_000_000
+MOST_REPLAYED = 10_000
+"""In one pass over a log. More failures would change a result by under 1%, and take minutes."""
+_STRETCH = 100
 _GRID = 2**0.25
 _REACH = 12
 """The search tries this many grid points on each side, and then refines around the best."""
@@ -63,14 +66,18 @@ class Tally:
 
 
 def replay(
-    policy: Policy, costs: Costs, jobs: Iterable[Iterable[float]], work: float = math.inf
+    policy: Policy,
+    costs: Costs,
+    jobs: Iterable[Iterable[float]],
+    work: float = math.inf,
+    loss_share: float = 1.0,
 ) -> Tally:
     """Replay ``jobs``, each of which is the lifetimes of its launches, and return the totals.
 
     A job starts with no history. It ends with its last lifetime, or after ``work`` seconds of
-    steps.
+    steps. With a mirror, ``loss_share`` of the failures lose the run directory.
     """
-    tally = Tally()
+    tally, chance = Tally(), random.Random(0)
     steady = steady_interval(policy, costs)  # Asked once, as the search for the best tries many.
 
     def interval_at(past: Past, age: float) -> int:
@@ -78,11 +85,15 @@ def replay(
 
     for lifetimes in jobs:
         past, goal = Past(), tally.useful + work
+        mirror = _Mirror(costs, tally) if costs.mirror else None
         for lifetime in lifetimes:
-            if _replay_launch(functools.partial(interval_at, past), costs, lifetime, goal, tally):
+            launch = functools.partial(interval_at, past), costs, lifetime, goal, tally
+            if mirror.replay(*launch) if mirror else _replay_launch(*launch):
                 tally.finished += 1
                 break
             tally.downtime += costs.downtime
+            if mirror and chance.random() < loss_share:
+                mirror.lose_directory()
             if not steady:
                 first_step = costs.recovery_time + costs.step_time
                 stepped = first_step if lifetime >= first_step else None
@@ -90,6 +101,46 @@ def replay(
                     LaunchRecord(0, uptime=lifetime, recovery_time=stepped, past=past)
                 )
     return tally
+
+
+class _Mirror:
+    """Adds one job's uploads to its replay, at the period that a run would learn.
+
+    Their cost is spread evenly over each launch.
+    """
+
+    def __init__(self, costs: Costs, tally: Tally) -> None:
+        assert costs.mirror is not None
+        self._mirror, self._write_time, self._tally = costs.mirror, costs.write_time, tally
+        self._past, self._first = Past(), tally.useful
+        self._unsent = self._since_durable = self._period = 0.0
+        """The saved work since the last upload began, and the time since the last save."""
+
+    def replay(
+        self, interval_at: IntervalAt, costs: Costs, lifetime: float, goal: float, tally: Tally
+    ) -> bool:
+        """As ``_replay_launch``."""
+        mirror, past, before = self._mirror, self._past, replace(tally)
+        uptime = past.loss_uptime + lifetime / 2
+        wanted = upload_period(mirror.upload_cost, mirror.upload_time, past.losses, uptime)
+        self._period = whole_saves(wanted, interval_at(lifetime / 2) * costs.step_time)
+        drag, recovery = mirror.upload_cost / self._period, min(lifetime, costs.recovery_time)
+        shortened = recovery + (lifetime - recovery) / (1 + drag)
+        has_finished = _replay_launch(interval_at, costs, shortened, goal, tally)
+        tally.saving += drag * (tally.useful + tally.waste - before.useful - before.waste)
+        self._unsent = (self._unsent + tally.useful - before.useful + 1e-6) % self._period
+        self._since_durable = max(0.0, tally.lost - before.lost - self._write_time)
+        self._past = replace(past, loss_uptime=past.loss_uptime + lifetime)
+        return has_finished
+
+    def lose_directory(self) -> None:
+        """Take the job back to its last upload that has ended."""
+        tally, lost = self._tally, self._unsent
+        if lost + self._since_durable < self._mirror.upload_time:
+            lost += self._period
+        lost = min(lost, tally.useful - self._first)
+        tally.useful, tally.lost = tally.useful - lost, tally.lost + lost
+        self._unsent, self._past, self._first = 0.0, self._past.with_loss(), tally.useful
 
 
 def steady_interval(policy: Policy, costs: Costs) -> int | None:
@@ -184,6 +235,12 @@ class Comparison:
         seed: int = 0,
     ) -> None:
         self.costs, self.work, self.mtbf = costs, work, statistics.fmean(uptimes)
+        self._loss_share = self.mtbf / costs.mirror.loss_mtbf if costs.mirror else 0.0
+        self.scale = 1.0
+        """How many times longer the log is than the part of it that is replayed."""
+        if work == math.inf and len(uptimes) > MOST_REPLAYED:
+            whole, uptimes = sum(uptimes), _stretches_of(uptimes)
+            self.scale = whole / sum(uptimes)
         failures = len(uptimes) if work == math.inf else work / self.mtbf + 1
         self.replicas = replicas or min(_MAX_REPLICAS, math.ceil(_FAILURES_WANTED / failures))
         count = len(uptimes) if work == math.inf else math.ceil(_GIVE_UP_FACTOR * (failures + 1))
@@ -206,7 +263,7 @@ class Comparison:
             )
 
     def result(self, name: str, policy: Policy) -> Result:
-        tally = replay(policy, self.costs, self._jobs, self.work)
+        tally = self._replay(policy)
         least = self.fixed[self.best].waste
         ratio = tally.waste / least if least else 1.0 if not tally.waste else None
         mean = round(tally.saved / tally.saves / self.costs.step_time) if tally.saves else None
@@ -215,16 +272,19 @@ class Comparison:
 
     def figures(self, result: Result) -> dict[str, Any]:
         """Return a result as ``--json`` prints it, averaged over the replicas."""
-        tally = result.tally
+        tally, share = result.tally, self.scale / self.replicas
         parts = ("wall", "useful", "saving", "lost", "recovery", "downtime")
         return {
             "policy": result.name,
             "interval": result.interval,
             "goodput": tally.useful / tally.wall,
             "waste_ratio": result.ratio,
-            "saves": tally.saves / self.replicas,
-            **{f"{part}_seconds": getattr(tally, part) / self.replicas for part in parts},
+            "saves": tally.saves * share,
+            **{f"{part}_seconds": getattr(tally, part) * share for part in parts},
         }
+
+    def _replay(self, policy: Policy) -> Tally:
+        return replay(policy, self.costs, self._jobs, self.work, self._loss_share)
 
     def _all_finished(self, tally: Tally) -> bool:
         return self.work == math.inf or tally.finished == self.replicas
@@ -236,9 +296,16 @@ class Comparison:
         for ratio, reach in ((_GRID, _REACH), (_GRID, 4), (_GRID**0.25, 3)):
             tried = {max(1, round(best * ratio**place)) for place in range(-reach, reach + 1)}
             for steps in tried - self.fixed.keys():
-                self.fixed[steps] = replay(Every(steps=steps), self.costs, self._jobs, self.work)
+                self.fixed[steps] = self._replay(Every(steps=steps))
             best = min(self.fixed, key=lambda n: (-self.fixed[n].finished, self.fixed[n].waste, n))
         return int(best)
+
+
+def _stretches_of(uptimes: Sequence[float]) -> list[float]:
+    """Return evenly spaced stretches of a long log, which keep its bursts and its drift."""
+    count = MOST_REPLAYED // _STRETCH
+    starts = (number * len(uptimes) // count for number in range(count))
+    return [uptime for start in starts for uptime in uptimes[start : start + _STRETCH]]
 
 
 def _replica(uptimes: Sequence[float], count: int, rng: random.Random) -> list[float]:

@@ -176,6 +176,12 @@ def _make_report(
         "save_cost": last.timings.save_cost,
         "write_time": last.timings.write_time,
         "recovery_time": last.recovery_time,
+        "mirror_step": last.mirror_step,
+        "upload_cost": last.timings.upload_cost,
+        "upload_time": last.timings.upload_time,
+        "upload_interval": last.upload_period,
+        "loss_mtbf": last.loss_mtbf,
+        "losses": last.past.loss_count if last.upload_period else None,
     }
     reason = deciding.reason or unknown
     return Report(storage.root, tuple(entries), figures, last.policy or None, reason, tuple(notes))

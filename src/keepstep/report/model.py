@@ -79,6 +79,7 @@ class Entry:
             "first_step": record.first_step,
             "last_step": self.last_step,
             "saves": record.saves,
+            "uploads": record.uploads,
             "bytes_written": record.bytes_written,
             "interval": record.interval,
             "useful_seconds": self.useful,

@@ -72,7 +72,24 @@ def facts(report: Report) -> list[tuple[str, str]]:
         ("written", f"{size_text(daily or 0)} a day ({size_text(total)} in all)"),
         *([("policy", report.policy)] if report.policy else []),
         ("interval", report.reason),
+        *([("mirror", _uploads(report))] if report.figures["upload_interval"] else []),
     ]
+
+
+def _uploads(report: Report) -> str:
+    figures = report.figures
+    period, seconds, mtbf = (
+        duration_text(figures[name]) for name in ("upload_interval", "upload_time", "loss_mtbf")
+    )
+    cost = figures["upload_cost"]
+    costs = "" if cost is None else f" and costs {duration_text(cost)}"
+    losses = count_text(figures["losses"], "time") if figures["losses"] else "not yet"
+    step = figures["mirror_step"]
+    held = "" if step is None else f" The mirror has step {step:,}."
+    return (
+        f"It uploads every {period}, because an upload takes {seconds}{costs}, and a failure is "
+        f"taken to lose the directory every {mtbf} (seen: {losses}).{held}"
+    )
 
 
 def _thousandths(parts: list[float]) -> list[int]:

@@ -26,6 +26,7 @@ CONSTANTS = {
     "most_tensors_written": "keepstep.format.leaves.MAX_TENSORS",
     "prefault_slows_steps_from": "keepstep.engine.saver._SLOWS_STEPS_FROM",
     "seconds_between_polls": "keepstep.distributed.step_sync._SECONDS_BETWEEN_POLLS",
+    "seconds_between_progress_lines": "keepstep.cli.progress._SECONDS_BETWEEN_LINES",
     "shortest_heartbeat": "keepstep.history.heartbeat._SHORTEST",
     "smallest_linked_file": "keepstep.snapshot.files.SMALLEST",
     "smallest_mapped_pth": "keepstep.torch.loading.pth._MAP_FROM",
