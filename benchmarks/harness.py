@@ -23,6 +23,9 @@ class Samples:
     def __getitem__(self, name):
         return statistics.median(self._values[name])
 
+    def best(self, name):
+        return min(self._values[name])
+
     def add(self, name, value):
         self._values[name].append(value)
 

@@ -17,12 +17,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import kills_job
+from benchmarks import harness, kills_job
 from keepstep import Conditions, Optimal
-from keepstep.planning.plan import Costs
 
-TARGET = 0.6
+TARGETS = {"keepstep": 0.4, "keepstep in memory": 0.3}
 """keepstep's save cost and lost work, over the better peer's."""
+THROTTLED_TARGETS = {"keepstep in memory": 0.1}
 AGREEMENT = 2
 """In points of goodput, between the report and the measurement from outside."""
 
@@ -78,12 +78,17 @@ def run_launch(lifetime, *job):
     return Launch(began, killed, time.monotonic(), steps, None)
 
 
-def run_job(way, folder, layers, steps, interval, lives):
-    shutil.rmtree(folder, ignore_errors=True)
+def clear(folder):
+    for each in (folder, kills_job.in_memory(folder)):
+        shutil.rmtree(each, ignore_errors=True)
+
+
+def run_job(way, folder, layers, steps, interval, lives, rate=None):
+    clear(folder)
     folder.mkdir()
     launches = []
     while not launches or launches[-1].weights is None:
-        launches.append(run_launch(next(lives), way, folder, layers, steps, interval))
+        launches.append(run_launch(next(lives), way, folder, layers, steps, interval, rate))
         if len(launches) >= 2 * _LIFETIMES and not any(x.steps for x in launches[-_LIFETIMES:]):
             sys.exit(f"no launch under {way} lives to take a step: raise --mtbf")
     return launches
@@ -138,21 +143,22 @@ def account(launches):
     }
 
 
-def plan_for(way, folder, layers, usual, mtbf):
-    """A peer's best interval, and the wall time to expect for a step. From a run without kills."""
-    interval = max(4, round(_TRIAL_PERIOD / usual))
-    steps = (_TRIAL_SAVES + 2) * interval
-    (launch,) = run_job(way, folder, layers, steps, interval, itertools.repeat(math.inf))
+def plan_for(way, folder, layers, usual, mtbf, rate):
+    """A peer's best interval, from a run without kills."""
+    slow_write = layers * kills_job.MEGABYTES_A_LAYER * 1e6 / rate if rate else 0.0
+    saves = _TRIAL_SAVES // 2 if rate else _TRIAL_SAVES
+    interval = max(4, round((_TRIAL_PERIOD + slow_write * (way != "torch.save")) / usual))
+    steps = (saves + 2) * interval
+    (launch,) = run_job(way, folder, layers, steps, interval, itertools.repeat(math.inf), rate)
     # The first save is dearer than the rest, and no step follows the last.
     work, (before, *measured) = work_in([launch]), launch.steps[2 * interval - 1 :]
     worked = sum(map(work.get, measured))
-    cost = max(1e-3, (measured[-1].ended - before.ended - worked) / _TRIAL_SAVES)
+    cost = max(1e-3, (measured[-1].ended - before.ended - worked) / saves)
     usual = worked / len(measured)
     write = launch.ended - launch.steps[-1].ended if way != "torch.save" else 0.0
     best = Optimal(mtbf=mtbf).interval(Conditions(usual, cost, write))
     print(f"{way}: a save costs {1000 * cost:.0f} ms, so it saves every {best} steps", flush=True)
-    recovery = launch.steps[0].ended - launch.began + cost
-    return best, usual / Costs(usual, cost, write, recovery).goodput(best, mtbf)
+    return best
 
 
 def report_on(folder):
@@ -163,55 +169,64 @@ def report_on(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=300, help="of state")
-    parser.add_argument("--work", type=float, default=60, help="seconds of training without kills")
-    parser.add_argument("--limit", type=float, default=380, help="seconds; cuts --work to fit")
+    parser.add_argument("--work", type=float, default=45, help="seconds of training without kills")
     parser.add_argument("--mtbf", type=float, default=6, help="seconds")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--throttle", type=float, metavar="MB/S", help="slow the disk for all")
     parser.add_argument("--folder", type=Path, default=Path("runs"), help="on the disk to measure")
     args = parser.parse_args()
-    layers = max(1, round(args.megabytes / kills_job.MEGABYTES_A_LAYER))
     args.folder.mkdir(parents=True, exist_ok=True)
-    results, weights = {}, set()
+    targets = THROTTLED_TARGETS if args.throttle else TARGETS
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         folder = Path(scratch) / "job"
-        usual = step_time(run_job(_PEERS[0], folder, layers, 30, 30, itertools.repeat(math.inf)))
-        plans = {way: plan_for(way, folder, layers, usual, args.mtbf) for way in _PEERS}
-        # keepstep is allowed as long as the faster peer.
-        paces = [pace for _, pace in plans.values()]
-        steps = max(2, round(min(args.work / usual, args.limit / (sum(paces) + min(paces)))))
-        size = layers * kills_job.MEGABYTES_A_LAYER
-        print(f"{size:.0f} MB, {steps} steps of {1000 * usual:.0f} ms, MTBF {args.mtbf:g} s")
-        for way in kills_job.WAYS:
-            print(f"running {way}", flush=True)
-            interval = plans[way][0] if way in plans else None
-            lives = lifetimes(args.mtbf, args.seed)
-            launches = run_job(way, folder, layers, steps, interval, lives)
-            results[way] = {**account(launches), "kills": len(launches) - 1}
-            weights.add(launches[-1].weights)
-        report = report_on(folder)
+        try:
+            results = measure(args, folder, [*_PEERS, *targets])
+        finally:
+            clear(folder)
+    sys.exit(not show(results, targets))
+
+
+def measure(args, folder, ways):
+    """Returns the result of each seed, for each way."""
+    layers = max(1, round(args.megabytes / kills_job.MEGABYTES_A_LAYER))
+    rate = args.throttle and args.throttle * 1e6
+    usual = step_time(run_job(_PEERS[0], folder, layers, 30, 30, itertools.repeat(math.inf)))
+    intervals = {way: plan_for(way, folder, layers, usual, args.mtbf, rate) for way in _PEERS}
+    steps, size = max(2, round(args.work / usual)), layers * kills_job.MEGABYTES_A_LAYER
+    print(f"{size:.0f} MB, {steps} steps of {1000 * usual:.0f} ms, MTBF {args.mtbf:g} s")
+    results, weights = {way: [] for way in ways}, set()
+    for seed, way in itertools.product(args.seed, ways):
+        lives = lifetimes(args.mtbf, seed)
+        launches = run_job(way, folder, layers, steps, intervals.get(way), lives, rate)
+        result = {**account(launches), "kills": len(launches) - 1}
+        if way not in _PEERS:
+            result["gap"] = 100 * abs(result["goodput"] - report_on(folder)["goodput"])
+        print(f"seed {seed}, {way}: {result['waste']:.1f} s wasted", flush=True)
+        results[way].append(result)
+        weights.add(launches[-1].weights)
     if len(weights) > 1:
-        sys.exit("the three did not end with the same weights")
-    print(f"keepstep: {report['reason']}\n")
-    sys.exit(not show(results, report))
+        sys.exit("the ways did not all end with the same weights")
+    return results
 
 
-def show(results, report):
-    """Returns whether both targets are met."""
+def show(results, targets):
+    """Prints the means over the seeds, and returns whether all targets are met."""
+    means = {
+        way: {name: statistics.fmean(each[name] for each in seeds) for name in seeds[0]}
+        for way, seeds in results.items()
+    }
     parts = {"saving": "saving", "lost": "lost work", "waste": "both"}
     columns = {**parts, "restart": "a restart", "wall": "wall time"}
-    print(f"{'':<16}{'kills':>6}{''.join(f'{x:>11}' for x in columns.values())}{'goodput':>9}")
-    for way, result in results.items():
-        times = "".join(f"{result[column]:9.2f} s" for column in columns)
-        print(f"{way:<16}{result['kills']:6}{times}{result['goodput']:9.1%}")
-    saving, lost = report["saving_seconds"], report["lost_seconds"]
-    times = "".join(f"{seconds:9.2f} s" for seconds in (saving, lost, saving + lost))
-    print(f"{'its own report':<22}{times}{report['wall_seconds']:20.2f} s{report['goodput']:9.1%}")
-    own = results["keepstep"]
-    ratio = own["waste"] / min(results[peer]["waste"] for peer in _PEERS)
-    gap = 100 * abs(own["goodput"] - report["goodput"])
-    print(f"\nsaving and lost work are {ratio:.2f}x the better peer's; the target is {TARGET}x")
-    print(f"the report is {gap:.1f} points of goodput off; the target is {AGREEMENT}")
-    return ratio <= TARGET and gap <= AGREEMENT
+    print(f"\n{'':<20}{'kills':>6}{''.join(f'{x:>11}' for x in columns.values())}{'goodput':>9}")
+    for way, mean in means.items():
+        times = "".join(f"{mean[column]:9.2f} s" for column in columns)
+        print(f"{way:<20}{mean['kills']:6.1f}{times}{mean['goodput']:9.1%}")
+    best, verdicts = min(means[peer]["waste"] for peer in _PEERS), harness.Targets()
+    for way, target in targets.items():
+        ratio, gap = means[way]["waste"] / best, means[way]["gap"]
+        verdicts.at_most(f"{way}: waste against the better peer", ratio, target)
+        verdicts.at_most(f"{way}: the report's goodput is off by", gap, AGREEMENT, " points")
+    return not verdicts.missed
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""The job that benchmarks.kills kills, and its three ways to save. This runs in a child process."""
+"""The job that benchmarks.kills kills, and its ways to save. This runs in a child process."""
 
 import logging
 import os
 import shutil
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -29,8 +31,13 @@ class Step(NamedTuple):
     """The CPU time that the process's other threads used meanwhile."""
 
 
-def launch(pipe, way, folder, layers, steps, interval):
-    """Train up to ``steps``, from the newest checkpoint in ``folder``, telling of each step."""
+def launch(pipe, way, folder, layers, steps, interval, rate):
+    """Train up to ``steps``, from the newest checkpoint in ``folder``, telling of each step.
+
+    With a ``rate``, the disk takes only that many bytes a second.
+    """
+    if rate:
+        _throttle(folder, rate)
     logging.getLogger("keepstep").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "torch.distributed is")
     # As on a host whose accelerator does the training, a core is free for a background write.
@@ -53,6 +60,15 @@ def launch(pipe, way, folder, layers, steps, interval):
 def with_keepstep(folder, model, optimizer, steps, interval):
     with Run(folder, dict(model=model, optimizer=optimizer)) as run:
         yield from run.steps(steps)
+
+
+def with_memory(folder, model, optimizer, steps, interval):
+    with Run(in_memory(folder), dict(model=model, optimizer=optimizer), mirror=folder) as run:
+        yield from run.steps(steps)
+
+
+def in_memory(folder):
+    return Path("/dev/shm") / f"keepstep-kills-{folder.parent.name}"
 
 
 def with_torch_save(folder, model, optimizer, steps, interval):
@@ -109,7 +125,26 @@ def with_dcp(folder, model, optimizer, steps, interval):
             pending.result()
 
 
-WAYS = {"torch.save": with_torch_save, "DCP async_save": with_dcp, "keepstep": with_keepstep}
+WAYS = {
+    "torch.save": with_torch_save,
+    "DCP async_save": with_dcp,
+    "keepstep": with_keepstep,
+    "keepstep in memory": with_memory,
+}
+
+
+def _throttle(folder, rate):
+    """Every way syncs each file once, so that is where its bytes queue for the slow disk."""
+    sync, device, queue = os.fsync, folder.stat().st_dev, threading.Lock()
+
+    def slowly(descriptor):
+        status = os.fstat(descriptor)
+        if status.st_dev == device and status.st_size > 1 << 20:
+            with queue:
+                time.sleep(status.st_size / rate)
+        sync(descriptor)
+
+    os.fsync = slowly
 
 
 def _background():

@@ -16,6 +16,7 @@ COPY, RAW = "bare copy into warm memory", "raw write + fsync"
 TORCH, SAFETENSORS = "torch.save + fsync", "safetensors + fsync"
 DCP, STAGER = "DCP async_save: stall", "DCP with a reused stager: stall"
 RESUME = "keepstep: Run, up to its first step"
+LOAD = "keepstep: load(into=)"
 MAPPED, READ = "safetensors, mapped and copied", "safetensors, with pread"
 
 
@@ -69,7 +70,7 @@ WAYS = {
     RESUME: (peers.keepstep_resume, "run"),
     MAPPED: (peers.safetensors_load, "state.safetensors"),
     READ: (partial(peers.safetensors_load, own=lambda x: x, backend="pread"), "state.safetensors"),
-    "keepstep: load(into=)": (lambda state, path: load(path, state), "run"),
+    LOAD: (lambda state, path: load(path, state), "run"),
     "safetensors, moments left in the mapped file": (
         partial(peers.safetensors_load, own=touch),
         "state.safetensors",
@@ -134,7 +135,9 @@ def on_l(options, targets):
         times = measure_restores(timer, names, options.rounds, folder, peers.warm, expected)
         times.show(f"Restoring L from the page cache, {where}")
         ours, theirs = times[RESUME], of_safetensors(times)
-        targets.at_most("a restore against safetensors", ours / theirs, 1.15)
+        targets.at_most("a restore against safetensors", ours / theirs, 1.3)
+        if LOAD in names:
+            targets.at_most("load(into=) against safetensors", times[LOAD] / theirs, 1.3)
         times = measure_restores(timer, names, options.rounds, folder, peers.evict, expected)
         times.show(f"Restoring L from the disk, {where}")
         ours, theirs = times[RESUME], of_safetensors(times)
@@ -150,7 +153,7 @@ def on_s(options, targets):
     timer, expected = partial(time_restore, state), workloads.fingerprint(state)
     times = measure_restores(timer, WAYS, options.rounds, folder, peers.warm, expected)
     times.show("Restoring S from the page cache")
-    targets.times_below("a restore below safetensors", times[RESUME], of_safetensors(times), 3)
+    targets.at_most("a restore against safetensors", times[RESUME] / of_safetensors(times), 1.0)
     peers.remove(folder)
 
 

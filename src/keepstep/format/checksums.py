@@ -25,6 +25,8 @@ _RELEASE_GIL_FROM = 1 << 17
 
 small_digest = xxhash.xxh3_64_hexdigest
 """The same hash as ``digest``, with less overhead, for buffers that are known to be small."""
+new_hasher = xxhash.xxh3_64
+"""Makes the same hash from pieces."""
 FORMAT_VERSION = 2
 """The newest version that this release reads."""
 SHARDED_VERSION = 2
@@ -38,7 +40,7 @@ def digest(data: Bytes | bytes) -> str:
     if len(data) < _RELEASE_GIL_FROM:
         return xxhash.xxh3_64_hexdigest(view)
     # Unlike the one-shot function, update() releases the GIL in every version of xxhash.
-    hasher = xxhash.xxh3_64()
+    hasher = new_hasher()
     hasher.update(view)
     return hasher.hexdigest()
 

@@ -27,7 +27,8 @@ class DType:
 
 
 NAN = "NaN"
-_IN_CACHE = 1 << 20
+IN_CACHE = 1 << 19
+"""Bytes that stay in a core's own cache from one pass over them to the next."""
 _HALF, _SINGLE, _DOUBLE = (2, 0x7C00), (4, 0x7F800000), (8, 0x7FF << 52)
 
 DTYPES: dict[str, DType] = {
@@ -81,8 +82,8 @@ def find_non_finite(dtype: str, data: Bytes) -> str:
     # As integers, inf and NaN are the largest positive values, or with the sign bit the largest
     # unsigned ones. Two reductions need no temporary, and work for bfloat16, which NumPy lacks.
     largest = 0
-    for at in range(0, data.size, _IN_CACHE):
-        part = data[at : at + _IN_CACHE]
+    for at in range(0, data.size, IN_CACHE):
+        part = data[at : at + IN_CACHE]
         positive, negative = int(part.view(f"<i{size}").max()), int(part.view(f"<u{size}").max())
         largest = max(largest, positive, negative - (1 << (8 * size - 1)))
     return NAN if largest > infinity else "infinity" if largest == infinity else ""

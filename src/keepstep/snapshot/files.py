@@ -13,15 +13,15 @@ import numpy as np
 from keepstep.errors import ChangedError, FrozenChangedError
 from keepstep.format.checksums import (
     BLOCK,
-    block_digests,
     block_size,
     digest,
 )
-from keepstep.format.dtypes import NAN, Bytes, find_non_finite
+from keepstep.format.dtypes import Bytes
 from keepstep.format.layout import Layout
 from keepstep.format.leaves import Leaf
 from keepstep.format.manifest import FileEntry
 from keepstep.snapshot.buffers import FileBuffer
+from keepstep.snapshot.scan import Scanned, joined, scan_all, scan_block
 from keepstep.storage.base import Storage
 
 Read = Callable[[Any, int, int], Bytes]
@@ -74,6 +74,13 @@ class TensorFile(ABC):
         content = json.dumps([digest(self.layout.header), self.digests().hashes])
         return f"{self.probe()}-{digest(content.encode())}"
 
+    def _digests_of(self, scanned: Sequence[Scanned], is_parameter: Sequence[bool]) -> Digests:
+        members = zip(self.layout.specs, scanned, is_parameter, strict=True)
+        flawed = [(self.name_of(s.key), x.flaw, trained) for s, x, trained in members if x.flaw]
+        not_finite = [name for name, _, is_trained in flawed if is_trained]
+        unhealthy = {name: flaw for name, flaw, _ in flawed}
+        return Digests([each.hashes for each in scanned], not_finite, unhealthy)
+
     @abstractmethod
     def probe(self) -> str:
         """Return a cheap partial hash, which is equal for two equal files of this class."""
@@ -105,16 +112,13 @@ class CopiedFile(TensorFile):
 
     def digests(self) -> Digests:
         if self._digests is None:
-            hashes, not_finite, unhealthy, layout = [], [], {}, self.layout
-            members = zip(layout.specs, layout.spans, self.buffer.is_parameter, strict=True)
-            for (key, dtype, shape), (start, stop), is_parameter in members:
-                data = self.buffer.memory[start:stop]
+            tensors, layout, buffer = [], self.layout, self.buffer
+            for (key, dtype, shape), (start, stop) in zip(layout.specs, layout.spans, strict=True):
                 block = block_size(shape, self._whole(self.name_of(key))) if self._whole else BLOCK
-                hashes.append(block_digests(data, block))
-                if flaw := find_non_finite(dtype, data):
-                    unhealthy[self.name_of(key)] = flaw
-                    not_finite += [self.name_of(key)] * is_parameter
-            self._digests = Digests(hashes, not_finite, unhealthy)
+                tensors.append((dtype, buffer.memory[start:stop], block))
+            # A spare's commit waits for nothing else. Any other file's waits for the disk.
+            scanned = scan_all(tensors, in_parallel=buffer.spare is not None)
+            self._digests = self._digests_of(scanned, buffer.is_parameter)
         return self._digests
 
     def write(self, storage: Storage, name: str) -> None:
@@ -159,17 +163,11 @@ class StreamedFile(TensorFile):
                 yield own.data
 
     def _take_digests(self) -> Digests:
-        hashes, not_finite, unhealthy = [], [], {}
-        for index, leaf in enumerate(self._leaves):
-            own, flaws = [], set()
-            for data in self._blocks(index):
-                own.append(digest(data))
-                flaws.add(find_non_finite(leaf.spec.dtype, data))
-            hashes.append(tuple(own))
-            if flaw := NAN if NAN in flaws else max(flaws, default=""):
-                unhealthy[self.name_of(leaf.spec.key)] = flaw
-                not_finite += [self.name_of(leaf.spec.key)] * leaf.is_parameter
-        return Digests(hashes, not_finite, unhealthy)
+        scanned = [
+            joined(scan_block(leaf.spec.dtype, data) for data in self._blocks(index))
+            for index, leaf in enumerate(self._leaves)
+        ]
+        return self._digests_of(scanned, [leaf.is_parameter for leaf in self._leaves])
 
     def _expected(self, index: int) -> Iterator[tuple[Bytes, str]]:
         return zip(self._blocks(index), self._digests.hashes[index], strict=True)
