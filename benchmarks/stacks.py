@@ -2,13 +2,16 @@
 
 Each case trains about 1 GB of state on the CPU. The two kinds of save take turns within one
 training, with a step that saves nothing between them. A stall is the time from one step's end to
-the next one's start, on the slowest rank. Extra memory is what the first save adds to a rank.
+the next one's start, on the slowest rank. Extra memory is a rank's peak in keepstep's first
+save, less what it used between two steps before the run was entered.
 """
 
+import ctypes
 import logging
 import os
 import shutil
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +36,11 @@ class Meter:
         self.stalls, self.extra_memory = [], None
         self._since = self._at_rest = None
 
+    def note_rest(self):
+        """Call it after a warm-up, and before keepstep has taken any memory."""
+        _start_peak()
+        self._at_rest = _memory("VmRSS")
+
     def step_begins(self, wait):
         """``wait`` returns when keepstep's save is written, so the peer has the disk to itself."""
         if self._since is None:
@@ -46,11 +54,16 @@ class Meter:
     def step_ended(self, steps_done):
         """True if it is the library's turn to save."""
         distributed.barrier()
-        if (kind := KINDS[steps_done % 3]) == OURS:
-            Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
-            self._at_rest = _memory("VmRSS")
+        if (kind := KINDS[steps_done % 3]) == OURS and self.extra_memory is None:
+            _start_peak()
         self._since = kind, time.perf_counter()
         return kind == THEIRS
+
+
+def _start_peak():
+    harness.settle()
+    ctypes.CDLL(None).malloc_trim(0)  # Freed gradients would otherwise count as memory in use.
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _memory(field):
@@ -64,6 +77,9 @@ def network(width):
 
 
 def loop(state, step, own_save, folder, steps, meter):
+    step()
+    own_save(folder / "own")
+    meter.note_rest()
     with Run(folder / "run", state, every=Every(steps=3), keep=Last(1)) as run:
         for done in run.steps(steps):
             meter.step_begins(run.wait)
@@ -134,6 +150,7 @@ def on_rank(rank, case, folder, options, results):
     os.environ.update({name: str(value) for name, value in (place | loopback).items()})
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // case.ranks))
     logging.getLogger("keepstep").setLevel(logging.WARNING)
+    warnings.simplefilter("ignore", FutureWarning)
     store = f"file://{folder.resolve()}/store"
     distributed.init_process_group("gloo", store, rank=rank, world_size=case.ranks)
     # The first round is a warm-up.

@@ -83,6 +83,28 @@ def test_an_engines_state_is_exact_on_other_ranks(tmp_path, before, after, size,
     assert final != saved and stored(load(tmp_path)) == final
 
 
+def train_at_rate(rank, rate, steps):
+    net, optimizer = engines.parts()
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    settings = engines.config(3, window=1)
+    engine = engines.join(rank).initialize(model=net, optimizer=optimizer, config=settings)[0]
+    with rank.open(dict(model=engine)) as run:
+        for _ in run.steps(steps):
+            engine.backward(engines.loss_of(engine, torch.ones(4, 7)))
+            engine.step()
+    return engine.get_lr(), engine.global_steps
+
+
+@pytest.mark.long
+def test_a_changed_learning_rate_takes_effect(tmp_path):
+    launch(train_at_rate, 2, tmp_path, dict(rate=0.01, steps=2))
+    resumed = launch(train_at_rate, 2, tmp_path, dict(rate=0.02, steps=3))
+    assert results(resumed) == [([0.02, 0.02], 3)] * 2
+    (warning,) = told(resumed, "warning")
+    assert "`lr` of optimizer was 0.01 and is now 0.02" in warning
+
+
 def read_without_deepspeed(directory):
     assert keepstep("export", directory, directory / "weights.safetensors").code == 0
     net, optimizer = engines.parts()

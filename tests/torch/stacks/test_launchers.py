@@ -101,6 +101,22 @@ def test_save_and_load_take_an_accelerator(tmp_path):
     assert load(tmp_path).keys() == NAMES
 
 
+def updates_with_window(rank, window, steps):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=window)
+    model = accelerator.prepare(torch.nn.Linear(2, 2))
+    with rank.open(dict(accelerator=accelerator)) as run:
+        for step in run.steps(steps):
+            with accelerator.accumulate(model):
+                run.vars.setdefault("updates", []).extend([step] * accelerator.sync_gradients)
+    return run.vars["updates"]
+
+
+def test_a_changed_window_takes_effect_from_the_last_update(tmp_path):
+    launch(updates_with_window, 1, tmp_path, dict(window=2, steps=4))
+    resumed = launch(updates_with_window, 1, tmp_path, dict(window=3, steps=10))
+    assert results(resumed) == [[1, 3, 6, 9]]
+
+
 def with_saved_wrappers(rank, as_plain_objects):
     accelerator, net, model, optimizer, scheduler, ema, _ = launchers.prepared(rank)
     state = dict(model=model, optimizer=optimizer, scheduler=scheduler, ema=ema)
