@@ -36,7 +36,9 @@ def try_out(stage, folder, options):
     extras = ",".join(extra for extra in stage.at_floor if extra != BASE)
     venv.install("-e", f"{ROOT}[{extras}]", *PYTEST, *stage.tools, constraints=pins)
     wanted = " and ".join(f"not {word}" for word in stage.left_out)
-    return venv.passes(*(f"tests/{each}" for each in stage.tests), "-k", wanted, *options), versions
+    paths = [f"tests/{each}" for each in stage.tests]
+    paths += (f"--ignore=tests/{each}" for each in stage.ignored)
+    return venv.passes(*paths, "-k", wanted, *options), versions
 
 
 def main():

@@ -22,6 +22,8 @@ class Stage:
     tests: tuple[str, ...]
     left_out: tuple[str, ...] = ()
     """Words in the names of tests that cannot run there."""
+    ignored: tuple[str, ...] = ()
+    """Files among ``tests`` that cannot even be imported there."""
 
     def pins(self):
         return sorted({pin for extra in self.at_floor for pin in floors(extra)})
@@ -50,7 +52,10 @@ STAGES = (
             *("the_transformers_example", "from_a_store"),
             # Its script, run without keepstep, has hung there in the fork of a loader's worker.
             "test_two_ranks_resume_exactly",
+            # They use Lightning's WeightAveraging, which 2.5.0 lacks.
+            *("averaging", "stock_callbacks_and_loggers"),
         ),
+        ignored=("lightning/test_shards.py",),
     ),
     Stage(
         "extras",
@@ -65,6 +70,8 @@ STAGES = (
             # It counts on the batch size that accelerate finds since 1.9. Before, it halves.
             "a_batch_size_that_was_found",
         ),
+        # They need FSDP2 on a CPU, and Lightning or DeepSpeed.
+        ignored=("transformers/test_shards.py", "transformers/test_sharded_example.py"),
     ),
 )
 

@@ -13,5 +13,5 @@ def test_every_floor_is_installed_by_a_stage_or_is_the_version_of_development():
 
 
 def test_every_test_that_a_stage_names_exists():
-    named = [ROOT / "tests" / each for stage in STAGES for each in stage.tests]
+    named = [ROOT / "tests" / each for stage in STAGES for each in stage.tests + stage.ignored]
     assert [path for path in named if not path.exists()] == []

@@ -1,12 +1,13 @@
 """What ``attach`` returns, ``init_from`` and ``config``."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from keepstep import Last
+from keepstep import Last, Milestones
 from tests.support import lightning_scripts as scripts
 from tests.support.commands import keepstep
 from tests.support.exactness import bits, seed_all
@@ -19,6 +20,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def fit(directory=None, settings=None, **options):
     seed_all()
     return bits(scripts.fit(InProcess(directory, settings=settings or {}), **options))
+
+
+def note(folder, checkpoint):
+    assert (checkpoint.path / "manifest.json").exists()
+    (folder / f"called-{checkpoint.step}").touch(exist_ok=False)
 
 
 def stats_of(job, **options):
@@ -42,8 +48,16 @@ def test_the_stats_are_there_after_a_fit(tmp_path, options):
 def test_all_arguments_reach_ranks_that_are_spawned(tmp_path):
     fit(tmp_path / "old", max_steps=1)
     settings = dict(init_from=tmp_path / "old", config={"corpus": "a"})
+    settings["on_save"] = partial(note, tmp_path)
     assert launch(stats_of_spawned_ranks, {}, tmp_path / "new", **settings).result["saves"] == 1
     assert keepstep("show", tmp_path / "new", "--json").json["config"]["corpus"] == "a"
+    assert [x.name for x in tmp_path.glob("called-*")] == ["called-2"]
+
+
+def test_on_save_is_called_with_each_milestone_and_the_last_checkpoint(tmp_path):
+    settings = dict(every=None, keep=[Last(1), Milestones(steps=5)])
+    fit(tmp_path / "run", dict(settings, on_save=partial(note, tmp_path)))
+    assert {x.name for x in tmp_path.glob("called-*")} == {"called-5", "called-10", "called-12"}
 
 
 def test_a_config_is_stored_beside_the_hparams_and_compared(tmp_path, warned):

@@ -207,7 +207,7 @@ class Subclass(L.Trainer):
 
 CALLBACKS = {
     "stopping": lambda: stock.EarlyStopping("val", mode="max", patience=2),
-    "ema": stock.WeightAveraging,
+    "ema": lambda: stock.WeightAveraging(),  # Lightning 2.5.0 lacks it.
     "swa": lambda: stock.StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None),
     "finder": lambda: stock.LearningRateFinder(num_training_steps=2),
     "unfreeze": lambda: stock.BackboneFinetuning(1),

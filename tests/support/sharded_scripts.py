@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from keepstep.torch.dtensor import reshard
-from tests.support import lightning_scripts, transformers_scripts
+from tests.support import lightning_scripts, processes, transformers_scripts
 from tests.support.exactness import noise, seed_all
 from tests.support.without_gpus import accelerate_as_on_gpus
 
@@ -26,6 +26,10 @@ def whole(value):
     if isinstance(value, list):
         return list(map(whole, value))
     return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def tell_of(checkpoint):
+    processes.tell("saved", checkpoint.step)
 
 
 def outcome(job, model, optimizer, is_sharded=True):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from keepstep import Every, KeepstepError, Last
+from keepstep import Every, KeepstepError, Last, Milestones
 from keepstep.torch import Run
 from keepstep.transformers import attach, export
 from tests.support import transformers_scripts as scripts
@@ -132,3 +132,13 @@ def test_a_model_in_the_state_of_a_run_is_exported(tmp_path):
     export(tmp_path / "run", tmp_path / "out", **options)
     assert (tmp_path / "out/model.safetensors.index.json").exists()
     assert bits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == bits(model)
+
+
+def test_on_save_is_called_with_each_milestone_and_can_export_it(tmp_path):
+    def publish(checkpoint):
+        export(checkpoint.path, tmp_path / f"model-{checkpoint.step}")
+
+    settings = dict(every=None, keep=[Last(1), Milestones(steps=4)], on_save=publish)
+    weights = train(tmp_path / "run", settings)["weights"]
+    assert {x.name for x in tmp_path.glob("model-*")} == {"model-4", "model-8", "model-10"}
+    assert bits(transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "model-10")) == weights

@@ -11,7 +11,7 @@ from keepstep.torch import load
 from keepstep.transformers import export
 from tests.support.exactness import bits
 from tests.support.runs import flip, steps_in
-from tests.support.sharded_scripts import make_llama, train
+from tests.support.sharded_scripts import make_llama, tell_of, train
 from tests.support.trainers import assert_exact_in_shards, launch_ranks, warnings_of
 
 CASES = {
@@ -71,13 +71,15 @@ def test_weights_and_moments_are_exact_on_other_ranks(tmp_path, base, first, the
     assert job(*then, steps=4)[0].result["weights"] != before["weights"]
 
 
-def test_best_milestones_and_a_signal_to_one_rank_are_served(tmp_path, base):
+def test_best_milestones_on_save_and_a_signal_to_one_rank_are_served(tmp_path, base):
     settings = dict(every=None, keep=[Last(1), Best("eval_loss"), Milestones(steps=3)])
     options = dict(base=base, max_steps=7, eval_strategy="epoch", per_device_eval_batch_size=1)
     ranks = launch_ranks(train, options, tmp_path, ("step", 2), signal.SIGTERM, **settings)
     assert [rank.code for rank in ranks] == [143, 143]
     assert [c.reason for c in checkpoints(tmp_path)][-1] == "preemption"
-    logs = launch_ranks(train, options, tmp_path, **settings)[0].result["logs"]
+    ranks = launch_ranks(train, options, tmp_path, on_save=tell_of, **settings)
+    assert {6, 7} <= set(ranks[0].told("saved")) and ranks[1].told("saved") == []
+    logs = ranks[0].result["logs"]
     losses = {step: loss for step, _, loss in logs if loss is not None}
     found = {c.step: c.metrics.get("eval_loss") for c in checkpoints(tmp_path)}
     best = min(losses, key=losses.get)

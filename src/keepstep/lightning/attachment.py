@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from keepstep.lightning.fit import Fit
 from keepstep.lightning.private import Internals, package_of
 from keepstep.policy.intervals import Adaptive, Policy
 from keepstep.policy.retention import Last, Rule
+from keepstep.rundir.catalog import Checkpoint
 from keepstep.rundir.lookup import read_newest
 from keepstep.system.deadline import Deadline
 from keepstep.trainers.attach import Attached, Attachment, Method, Patches, open_if_keepstep
@@ -40,11 +41,13 @@ def attach(
     init_from: str | os.PathLike[str] | None = None,
     names: Mapping[str, str | None] | None = None,
     trusted: bool = False,
+    on_save: Callable[[Checkpoint], object] | None = None,
 ) -> Attached:
     """Make ``trainer.fit`` save to ``directory``, and resume from its newest good checkpoint.
 
     The arguments are those of ``Run``. A ``ckpt_path`` given to ``fit`` takes precedence in the
     first launch that names it. Attaching again replaces the earlier attachment.
+    The result has the training's ``stats``.
     """
     if package_of(trainer) is None:
         raise argument_error("trainer", "a Lightning Trainer", trainer, of_type=True)
@@ -62,6 +65,7 @@ def attach(
         init_from=init_from,
         names=names,
         trusted=trusted,
+        on_save=on_save,
     )
     kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
     if kinds & _REFUSED or not kinds & _SUPPORTED:

@@ -12,6 +12,7 @@ from keepstep.errors import KeepstepError
 from keepstep.interop.foreign.checkpoint import ForeignCheckpoint
 from keepstep.policy.intervals import Adaptive, Policy
 from keepstep.policy.retention import Last, Rule
+from keepstep.rundir.catalog import Checkpoint
 from keepstep.system.deadline import Deadline
 from keepstep.trainers.attach import Attached, Attachment, Patches, open_if_keepstep
 from keepstep.transformers import pretrained, private, strategies
@@ -34,11 +35,13 @@ def attach(
     init_from: str | os.PathLike[str] | None = None,
     names: Mapping[str, str | None] | None = None,
     trusted: bool = False,
+    on_save: Callable[[Checkpoint], object] | None = None,
 ) -> Attached:
     """Make ``trainer.train`` save to ``directory``, and resume from its newest good checkpoint.
 
     The arguments are those of ``Run``. A ``resume_from_checkpoint`` given to ``train`` takes
     precedence in the first launch that names it. Attaching again replaces the earlier attachment.
+    The result has the training's ``stats``.
     """
     if not any(kind.__module__ == "transformers.trainer" for kind in type(trainer).__mro__):
         raise argument_error("trainer", "a Transformers Trainer", trainer, of_type=True)
@@ -56,6 +59,7 @@ def attach(
         init_from=init_from,
         names=names,
         trusted=trusted,
+        on_save=on_save,
     )
     private.check(trainer)
     strategies.check(trainer)
