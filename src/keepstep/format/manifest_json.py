@@ -328,7 +328,9 @@ def parse_tensor(entry: dict[str, Any]) -> TensorEntry:
         for chunk in entry["chunks"]
     )
     for chunk in chunks:
-        if any(o + n > most for o, n, most in zip(chunk.origin, chunk.shape, shape, strict=True)):
+        # A chunk with one axis may be a run of a flattened tensor.
+        limits = (math.prod(shape),) if shape and len(chunk.shape) == 1 else shape
+        if any(o + n > most for o, n, most in zip(chunk.origin, chunk.shape, limits, strict=True)):
             raise ValueError("a chunk lies outside its tensor")
         size, block = byte_count(dtype, chunk.shape), block_size(chunk.shape, shape)
         if len(chunk.hashes) != block_count(size, block):
