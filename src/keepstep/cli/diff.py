@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from keepstep.cli import common
+from keepstep.cli import common, progress
 from keepstep.cli.common import JsonOption
 from keepstep.cli.opening import AnyCheckpoint, TrustedOption, read_any
 from keepstep.errors import CorruptCheckpointError, KeepstepError
@@ -30,7 +30,8 @@ def diff(
     as_json: JsonOption = False,
 ) -> None:
     """Compare two checkpoints: their structure, their config, and how far their values differ."""
-    sources, found = _compared(a, b, trusted)
+    with progress.shown("comparing"):
+        sources, found = _compared(a, b, trusted)
     configs = [source.manifest.summary.config for source in sources]
     changes, position = Changes(*configs).lines, _position(*sources)
     is_same = not (changes or position or found.only_a or found.only_b)

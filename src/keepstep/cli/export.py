@@ -13,7 +13,7 @@ import typer
 
 from keepstep._log import warn
 from keepstep._units import size_text
-from keepstep.cli import common
+from keepstep.cli import common, progress
 from keepstep.cli.common import JsonOption
 from keepstep.cli.opening import AnyCheckpoint, BestOption, TrustedOption, need_torch, read_any
 from keepstep.errors import ArgumentError
@@ -81,7 +81,8 @@ def export(
                     writer(stream)
         return source, list(writers)
 
-    source, files = read_any(path, trusted, write, best)
+    with progress.shown("exporting"):
+        source, files = read_any(path, trusted, write, best)
     if source.manifest.summary.mid_epoch and layout is not Format.SAFETENSORS:
         warn(f"{source.where} was saved mid-epoch, but the export counts only whole epochs")
     sizes = {str(file): file.stat().st_size for file in files}
