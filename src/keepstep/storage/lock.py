@@ -57,7 +57,7 @@ class FolderLock:
                 f"{folder} is on Mountpoint for Amazon S3, which lacks the renames that commit a "
                 "checkpoint. Give the same place as a URL: s3://BUCKET/FOLDER"
             )
-        self._folder = folder
+        self._folder, self._is_local = folder, mount.is_local
         # Two FUSE mounts of one place share no locks, even on one machine.
         self._scope = f"{zlib.crc32((machine_id() + mount.device * mount.is_fuse).encode()):08x}"
         self._name = f"{LOCK}.{self._scope}.{secrets.token_hex(8)}"
@@ -120,7 +120,9 @@ class FolderLock:
 
     def _why_lost(self) -> str | None:
         """Return why the lock is lost, or None if this job still holds it."""
-        now, names = time.time(), self._names()
+        now = time.time()
+        # A listing takes time in the number of checkpoints that are kept.
+        names = [self._name] if self._is_local and os.path.exists(self._path) else self._names()
         if self._name in names:
             self._seen = now
             return None

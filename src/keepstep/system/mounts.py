@@ -21,6 +21,11 @@ class Mount:
         return self.kind.partition(".")[0] == "fuse"
 
     @property
+    def is_local(self) -> bool:
+        """A file system that no other machine changes, so that no cached name is out of date."""
+        return self.kind in ("ext4", "xfs", "btrfs", "zfs", "overlay", "tmpfs", "ramfs")
+
+    @property
     def is_drive(self) -> bool:
         """Google Drive, as Colab mounts it."""
         return self.kind == "fuse.drive"
