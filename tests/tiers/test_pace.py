@@ -37,7 +37,7 @@ def test_the_period_follows_the_cost_and_the_losses():
 
 
 def test_a_new_run_is_cautious_but_keeps_to_a_budget():
-    assert upload_period(0.1, 1.0, (), 10.0) == 10.0
+    assert upload_period(0.1, 1.0, (), 20.0) == 10.0
     assert upload_period(3.0, 10.0, (), 10.0) == pytest.approx(97.0)
     assert upload_period(0.0, 100.0, (1.0,) * 30, 0.0) == 100.0
 
@@ -105,6 +105,25 @@ def test_a_checkpoint_that_has_waited_is_sent_when_its_turn_comes(tmp_path):
                 await_mirror(run, 4, 5)
             advance(state)
             virtual.now += 0.01
+
+
+def test_a_checkpoint_that_came_early_waits_for_its_successor(tmp_path):
+    virtual, state, mirror = VirtualTime(), counter(), tmp_path / "mirror"
+    with virtual.run(tmp_path / "run", state, mirror=mirror, every=None, keep=Last(9)) as run:
+        for step in run.steps(6):
+            if step == 1:
+                await_mirror(run, 1)
+                period = run.stats["upload_interval"]
+            run.wait()
+            if step == 3:
+                time.sleep(0.2)  # The mirror's is over a period old, and step 2 is not.
+            if step == 4:
+                await_mirror(run, 4)
+            advance(state)
+            virtual.now += 0.6 * period if step in (1, 2) else 0.01
+            if step in (0, 1, 3):
+                run.save()
+    assert steps_in(mirror) == [1, 4, 6]
 
 
 def test_only_a_failure_that_loses_the_directory_counts_as_a_loss(tmp_path):

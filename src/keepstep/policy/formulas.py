@@ -71,7 +71,7 @@ def upload_period(cost: float, seconds: float, losses: Sequence[float], uptime: 
     mtbf = loss_mtbf(cost, losses, uptime)
     period = optimal_period(cost, mtbf)
     if not losses:
-        period = min(period, max(_NOT_WORTH_A_SAVE, uptime))
+        period = min(period, max(_NOT_WORTH_A_SAVE, uptime / 2))
         period = max(period, budget_period(cost, _UPLOAD_BUDGET))
     return max(period, seconds)
 

@@ -35,8 +35,9 @@ class _Cancelled(Exception):
 class Uploader:
     """Uploads checkpoints to the mirror on a thread, and retries after failures.
 
-    The newest checkpoint is sent once the mirror's is a period old. One that ends a launch or a
-    loop, or that a rule other than ``Last`` keeps, is sent at once.
+    A checkpoint is sent if it is a period newer than the mirror's, or has been the newest for a
+    whole period. One that ends a launch or a loop, or that a rule other than ``Last`` keeps, is
+    sent at once.
     """
 
     def __init__(self, index: MirrorIndex, retention: Retention, clock: Clock) -> None:
@@ -156,7 +157,7 @@ class Uploader:
 
     def _warn_of_lag(self) -> None:
         size = self._unsent[-1].size if self._unsent else 0
-        overdue = self._lag() - self._period() - 2 * self.seconds_for(size)
+        overdue = self._lag() - 2 * (self._period() + self.seconds_for(size))
         is_late = overdue > (1.0 if len(self._unsent) > _LAG_IN_SAVES else _LAG_IN_SECONDS)
         if is_late and len(self._unsent) > 1 and self._clock.now() >= self._next_warning:
             self._next_warning = self._clock.now() + _LAG_IN_SECONDS
@@ -190,13 +191,23 @@ class Uploader:
         return self._pace.period() if self._pace else 0.0
 
     def _seconds_to_turn(self) -> float:
-        """Return how long it is until the mirror's newest checkpoint is a period old."""
-        if (newest := max(self._index.held.values(), key=age, default=None)) is None:
+        """Return how long the newest checkpoint has yet to wait.
+
+        One that came early waits for a successor, as that protects more work at the same cost.
+        """
+        mirrored = max(self._index.held.values(), key=age, default=None)
+        if mirrored is None or not self._offered:
             return 0.0
-        saved = newest.created
-        if newest.launch != self._launch:  # Another machine's clock may be ahead of this one's.
-            saved = min(saved, self._started)
+        saved = self._saved_at(max(self._offered.values(), key=age))
+        if saved >= self._saved_at(mirrored) + self._period():
+            return 0.0
         return saved + self._period() - self._clock.unix()
+
+    def _saved_at(self, checkpoint: Checkpoint) -> float:
+        """An earlier launch may have run on a machine whose clock is ahead of this one's."""
+        if checkpoint.launch == self._launch:
+            return checkpoint.created
+        return min(checkpoint.created, self._started)
 
     def _run(self, after: Callable[[], None]) -> None:
         try:
