@@ -9,6 +9,8 @@ from keepstep.errors import CorruptCheckpointError, KeepstepError, MismatchError
 from keepstep.policy.intervals import Adaptive, Conditions, Every, Optimal, Overhead
 from keepstep.policy.retention import Best, Last, Milestones
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Adaptive",
     "Best",

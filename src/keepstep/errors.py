@@ -21,16 +21,21 @@ def itemised(problems: Iterable[object]) -> str:
 
 
 class KeepstepError(Exception):
-    """The base class of keepstep's errors."""
+    """The base class of keepstep's errors, apart from ``Preempted``.
+
+    A wrong argument is also a ``ValueError``, a value that cannot be stored is also a
+    ``TypeError``, and a failure of the storage is also an ``OSError``.
+    """
 
     def __str__(self) -> str:
         return escaped(super().__str__())
 
 
 class MismatchError(KeepstepError):
-    """A checkpoint does not fit the objects it was to be loaded into.
+    """A checkpoint does not fit the objects that it was to be loaded into. No object has changed.
 
-    The message is a summary; ``differences`` lists every difference, one line each.
+    Attributes:
+        differences: Every difference, one line each. The message groups them by cause.
     """
 
     def __init__(self, message: str, differences: Sequence[str] = ()) -> None:
@@ -39,11 +44,19 @@ class MismatchError(KeepstepError):
 
 
 class CorruptCheckpointError(KeepstepError):
-    """Stored bytes are not the ones that were written."""
+    """A file is damaged, cut short or empty, and there is no other checkpoint to fall back to."""
 
 
 class Preempted(SystemExit):
-    """The run saved and stopped, for a signal or a deadline. ``code`` is the exit status."""
+    """The run has saved and stopped, because of a signal or a deadline.
+
+    It is a ``SystemExit``. After Ctrl-C it is also a ``KeyboardInterrupt``.
+
+    Attributes:
+        code: The exit status: 128 plus the signal's number, or 143 for a deadline.
+        step: The step that was saved.
+        cause: The signal's name, or ``"the deadline"``.
+    """
 
     def __init__(self, code: int = 143, step: int = 0, cause: str = "SIGTERM") -> None:
         super().__init__(code)

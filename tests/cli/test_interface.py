@@ -14,6 +14,7 @@ from keepstep.torch import Run
 from tests.support.commands import keepstep
 
 COST_OPTIONS = "--step-time --save-cost --write-time --recovery-time --downtime --from"
+COST_OPTIONS += " --upload-cost --upload-time --loss-mtbf"
 OPTIONS = {
     "ls": "",
     "show": "--tensors --best --trusted",

@@ -49,6 +49,11 @@ def test_a_command_that_is_named_has_its_own_options(name, before):
     assert output.code == 0 and "--json" in output.out
 
 
+def test_the_version_is_the_packages():
+    output = keepstep("--version")
+    assert (output.code, output.out) == (0, f"keepstep {package.__version__}\n")
+
+
 def test_an_unknown_command_is_an_error():
     output = keepstep("verfy")
     assert output.code == 2 and "verfy" in output.err

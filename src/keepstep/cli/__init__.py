@@ -9,22 +9,24 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+from keepstep import __version__
 from keepstep.errors import KeepstepError
 
 COMMANDS = {
     "ls": "List a run's checkpoints.",
     "show": "Describe a checkpoint in any known format.",
-    "verify": "Check every byte against its checksum.",
+    "verify": "Check every stored byte against its checksum.",
     "diff": "Compare two checkpoints.",
     "export": "Write a checkpoint as files that need no keepstep.",
-    "rollback": "Take a run back to an earlier checkpoint.",
+    "rollback": "Roll a run back to an earlier checkpoint.",
     "drill": "Find out whether a script resumes exactly.",
     "report": "Show where a run's time went, and why it saves when it does.",
-    "plan": "Work out an interval, and the goodput to expect.",
-    "simulate": "Compare the policies on a log of failures.",
+    "plan": "Compute how often to save, and what that costs.",
+    "simulate": "Compare the save policies on a log of failures.",
 }
 """Each command's line in ``--help``. The command ``x`` is the function ``x`` in ``cli/x.py``."""
 
@@ -36,13 +38,14 @@ def app_for(arguments: Collection[str]) -> typer.Typer:
     of ``--help``.
     """
     app = typer.Typer(
-        help="Inspect, convert, test and plan checkpoints and runs. "
-        "Every command is safe beside a live run, which rollback refuses.",
+        help="Inspect and convert checkpoints, test a training script, and plan how often to save. "
+        "Every command is safe while a run is training; rollback then refuses to act.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # Help drawn by rich takes twice as long.
     )
+    app.callback()(_options)
     for name, summary in COMMANDS.items():
         register = app.command(name, short_help=summary)
         if name in arguments:
@@ -50,6 +53,21 @@ def app_for(arguments: Collection[str]) -> typer.Typer:
         else:
             register(lambda: None)
     return app
+
+
+def _print_version(is_given: bool) -> None:
+    if is_given:
+        print(f"keepstep {__version__}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+)
+
+
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
+    pass
 
 
 def main() -> None:

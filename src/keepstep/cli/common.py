@@ -17,9 +17,9 @@ DAMAGED = 1
 FAILED = 2
 
 PathArgument = Annotated[
-    str, typer.Argument(help="A run's directory, or one checkpoint; or a URL.")
+    str, typer.Argument(help="The path or URL of a run, or of one checkpoint.")
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def fail(error: Exception) -> NoReturn:

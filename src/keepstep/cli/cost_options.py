@@ -34,18 +34,27 @@ def _option(help: str, *names: str, metavar: str = "TIME") -> Any:
     return typer.Option(*names, metavar=metavar, help=help)
 
 
-StepTime = Annotated[str | None, _option("One step, such as 2s or 350ms.")]
-SaveCost = Annotated[str | None, _option("The training time that one save loses.")]
-WriteTime = Annotated[str | None, _option("A save's write in the background. 0 by default.")]
-RecoveryTime = Annotated[str | None, _option("From a launch until it trains. 0 by default.")]
-Downtime = Annotated[str | None, _option("From a failure to the next launch. 0 by default.")]
-UploadCost = Annotated[str | None, _option("With a mirror: the training time one upload loses.")]
-UploadTime = Annotated[str | None, _option("With a mirror: how long an upload takes.")]
+StepTime = Annotated[str | None, _option("The time of one step, such as 2s or 350ms.")]
+SaveCost = Annotated[str | None, _option("The training time that is lost to one save.")]
+WriteTime = Annotated[
+    str | None, _option("The time of a save's background write. The default is 0.")
+]
+RecoveryTime = Annotated[
+    str | None, _option("The time from a launch to its first step. The default is 0.")
+]
+Downtime = Annotated[
+    str | None, _option("The time from a failure to the next launch. The default is 0.")
+]
+UploadCost = Annotated[
+    str | None, _option("The training time that is lost to one upload to a mirror.")
+]
+UploadTime = Annotated[str | None, _option("The time that one upload to a mirror takes.")]
 LossMtbf = Annotated[
-    str | None, _option("The MTBF of failures that lose the directory. By default all do.")
+    str | None,
+    _option("The mean time between failures that lose the directory. By default, all do."),
 ]
 FromRun = Annotated[
-    str | None, _option("A run whose measurements fill in the rest.", "--from", metavar="DIR")
+    str | None, _option("Take the times that are not given from this run.", "--from", metavar="DIR")
 ]
 
 

@@ -19,11 +19,16 @@ from keepstep.system.processes import ENDING_SIGNALS, starter
 
 def drill(
     command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND", help="What starts your training, after --.")
+        list[str],
+        typer.Argument(metavar="COMMAND", help="The command that starts your training, after --."),
     ],
     steps: Annotated[int, typer.Option(min=2, help="How many steps to compare.")] = 100,
-    kills: Annotated[int, typer.Option(min=1, help="How often to kill and resume.")] = 3,
-    run: Annotated[int, typer.Option(min=1, help="Which of the script's Runs to drill.")] = 1,
+    kills: Annotated[
+        int, typer.Option(min=1, help="How many times to kill the script and resume it.")
+    ] = 3,
+    run: Annotated[
+        int, typer.Option(min=1, help="Which Run to test, if the script has several.")
+    ] = 1,
     timeout: Annotated[
         int, typer.Option(min=1, help="Give up after this many seconds without a step.")
     ] = 600,
@@ -31,8 +36,9 @@ def drill(
 ) -> None:
     """Find out whether a script resumes exactly: keepstep drill -- python train.py
 
-    Runs it twice uninterrupted and then with kills, in a scratch folder, and compares step by step.
-    Exits with 0 if exact, 1 if not, 2 if it could not tell, 3 if the script is not deterministic.
+    The drill runs the script twice without interruption and once with kills, in a scratch folder,
+    and compares the three step by step. The exit status is 0 if the resume is exact, 1 if it is
+    not, 2 if the drill could not tell, and 3 if the script is not deterministic.
     """
     with _exit_on_signals():
         verdict = run_drill(

@@ -47,16 +47,22 @@ class Format(str, enum.Enum):
 
 def export(
     path: AnyCheckpoint,
-    target: Annotated[str, typer.Argument(help="The file to write; for DF-GAN, its folder.")],
+    target: Annotated[
+        str, typer.Argument(help="The file to write, or the folder for DF-GAN's files.")
+    ],
     layout: Annotated[
-        Format | None, typer.Option("--format", help="By default, as the target's suffix says.")
+        Format | None,
+        typer.Option(
+            "--format", help="The format to write. By default, the target's suffix decides."
+        ),
     ] = None,
     only: Annotated[
         list[str] | None,
         typer.Option(
             "--only",
             metavar="NAME",
-            help="An object, or epoch, step, config or vars. NEW=OLD renames. Repeatable.",
+            help="Write only this object, or epoch, step, config or vars. NEW=OLD renames it. "
+            "You can give several.",
         ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,

@@ -18,10 +18,16 @@ from keepstep.rundir.lookup import checked_best
 T = TypeVar("T")
 
 AnyCheckpoint = Annotated[
-    str, typer.Argument(help="A checkpoint in any known format, or a folder of them; or a URL.")
+    str,
+    typer.Argument(
+        help="The path or URL of a checkpoint in any known format, or of a folder of them."
+    ),
 ]
 TrustedOption = Annotated[
-    bool, typer.Option("--trusted", help="Let a torch file run code, as some classes need to.")
+    bool,
+    typer.Option(
+        "--trusted", help="Allow a torch file to run code. Use it only on files you trust."
+    ),
 ]
 
 
@@ -30,7 +36,8 @@ BestOption = Annotated[
     typer.Option(
         "--best",
         metavar="METRIC",
-        help="Of a run, take the checkpoint with the best value. May end in :min or :max.",
+        help="Take the run's checkpoint with the best value of this metric. Add :min or :max "
+        "to say which is best.",
     ),
 ]
 

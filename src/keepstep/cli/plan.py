@@ -33,17 +33,27 @@ def plan(
     loss_mtbf: cost_options.LossMtbf = None,
     directory: cost_options.FromRun = None,
     mtbf: Annotated[str | None, _option("TIME", "The job's mean time between failures.")] = None,
-    node_mtbf: Annotated[str | None, _option("TIME", "One node's MTBF; needs --nodes.")] = None,
-    nodes: Annotated[int | None, _option("N", "The job's nodes.", min=1, max=10**9)] = None,
-    failure_rate: Annotated[float | None, _option("RATE", "Failures per step: 5e-6.")] = None,
-    overhead: Annotated[str | None, _option("PERCENT", "The most that saving may take.")] = None,
+    node_mtbf: Annotated[
+        str | None, _option("TIME", "One node's mean time between failures. It needs --nodes.")
+    ] = None,
+    nodes: Annotated[
+        int | None, _option("N", "The number of nodes in the job.", min=1, max=10**9)
+    ] = None,
+    failure_rate: Annotated[
+        float | None, _option("RATE", "The failures per step, such as 5e-6.")
+    ] = None,
+    overhead: Annotated[
+        str | None, _option("PERCENT", "The largest share of wall time that saving may take.")
+    ] = None,
     interval: Annotated[
         str | None,
-        typer.Option(metavar="STEPS|TIME", help="Your current interval, such as 500 or 30m."),
+        typer.Option(
+            metavar="STEPS|TIME", help="An interval to compare, such as 500 steps or 30m."
+        ),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Work out how often to save, and the goodput to expect.
+    """Compute how often to save, and the share of time that will be useful work (the goodput).
 
     For example: keepstep plan --step-time 2s --save-cost 30s --mtbf 6h --interval 500
 

@@ -20,7 +20,7 @@ from keepstep.storage.atomic_output import atomic_output, local_path
 
 
 def report(
-    directory: Annotated[str, typer.Argument(metavar="DIR", help="A run's directory or URL.")],
+    directory: Annotated[str, typer.Argument(metavar="DIR", help="The path or URL of a run.")],
     html: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Also write a page with charts, such as report.html."),

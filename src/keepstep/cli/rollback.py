@@ -21,7 +21,7 @@ from keepstep.storage.base import Storage
 
 
 def rollback(
-    directory: Annotated[str, typer.Argument(help="A run's directory, or its mirror; or a URL.")],
+    directory: Annotated[str, typer.Argument(help="The path or URL of a run, or of its mirror.")],
     step: Annotated[int, typer.Argument(min=0, help="The step of the checkpoint to go back to.")],
     as_json: JsonOption = False,
 ) -> None:

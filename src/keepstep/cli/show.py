@@ -27,7 +27,7 @@ def show(
     trusted: TrustedOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Describe a checkpoint in any known format; of a folder, the newest healthy one."""
+    """Describe a checkpoint in any known format. Given a folder, take its newest healthy one."""
     source = read_any(path, trusted, _with_files_checked, best)
     manifest = source.manifest
     objects = {name: _describe(source, name) for name in manifest.objects}

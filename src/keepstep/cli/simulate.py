@@ -33,7 +33,9 @@ def _hint(help: str, metavar: str | None = None) -> Any:
 def simulate(
     trace: Annotated[
         str,
-        typer.Argument(metavar="TRACE", help="CSV, TSV, JSON or sacct's output; - reads stdin."),
+        typer.Argument(
+            metavar="TRACE", help="The log, as CSV, TSV, JSON or sacct's output. Give - for stdin."
+        ),
     ],
     step_time: cost_options.StepTime = None,
     save_cost: cost_options.SaveCost = None,
@@ -46,27 +48,45 @@ def simulate(
     directory: cost_options.FromRun = None,
     work: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="End the job after this much training, not the log."),
+        typer.Option(
+            metavar="TIME", help="End the job after this much training, and not when the log ends."
+        ),
     ] = None,
     interval: Annotated[
         list[str] | None,
-        typer.Option(metavar="STEPS|TIME", help="A fixed interval to compare; may be repeated."),
+        typer.Option(
+            metavar="STEPS|TIME", help="A fixed interval to compare. You can give several."
+        ),
     ] = None,
-    overhead: Annotated[str, typer.Option(metavar="PERCENT", help="The policies' budget.")] = "3",
+    overhead: Annotated[
+        str, typer.Option(metavar="PERCENT", help="The share of wall time that saving may take.")
+    ] = "3",
     replicas: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="How many jobs to average over.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="The number of simulated jobs to average over."),
     ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="The replicas' random seed.")] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="N", help="The random seed of the simulated jobs.")
+    ] = 0,
     plot: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")
+        str | None,
+        typer.Option(metavar="FILE", help="Also draw a chart in this .png, .svg or .pdf file."),
     ] = None,
-    column: Annotated[str | None, _hint("The column to read: its name or number.", "NAME")] = None,
-    values: Annotated[Values | None, _hint("When each failure came, or after how long.")] = None,
-    unit: Annotated[str | None, _hint("For bare numbers: ms, s, min, h or d.", "UNIT")] = None,
-    dates: Annotated[DateOrder | None, _hint("The order in a date such as 01/02/2024.")] = None,
+    column: Annotated[
+        str | None, _hint("The name or number of the column to read.", "NAME")
+    ] = None,
+    values: Annotated[
+        Values | None, _hint("Whether the values are times of failure, or uptimes.")
+    ] = None,
+    unit: Annotated[
+        str | None, _hint("The unit of bare numbers: ms, s, min, h or d.", "UNIT")
+    ] = None,
+    dates: Annotated[
+        DateOrder | None, _hint("The order of the parts in a date such as 01/02/2024.")
+    ] = None,
     decimal: Annotated[DecimalMark | None, _hint("The decimal mark in numbers.")] = None,
     failure_states: Annotated[
-        str | None, _hint("The states that are failures: NODE_FAIL,TIMEOUT.", "A,B")
+        str | None, _hint("The states that count as failures, such as NODE_FAIL,TIMEOUT.", "A,B")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -25,7 +25,10 @@ from keepstep.storage.base import Storage
 
 
 def verify(path: PathArgument, as_json: JsonOption = False) -> None:
-    """Check every byte against its checksum. Exits with 1 on damage, 2 if it could not tell."""
+    """Check every byte of a run's checkpoints and launch records against its checksum.
+
+    The exit status is 1 if something is damaged, and 2 if the check could not be completed.
+    """
     runs = [_check_run(run) for run in runs_in(open_storage(path, "PATH"))]
     checkpoints = [finding for findings, _ in runs for finding in findings]
     launches = [finding for _, findings in runs for finding in findings]

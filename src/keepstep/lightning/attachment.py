@@ -45,9 +45,12 @@ def attach(
 ) -> Attached:
     """Make ``trainer.fit`` save to ``directory``, and resume from its newest good checkpoint.
 
-    The arguments are those of ``Run``. A ``ckpt_path`` given to ``fit`` takes precedence in the
-    first launch that names it. Attaching again replaces the earlier attachment.
-    The result has the training's ``stats``.
+    The arguments after ``trainer`` are those of ``Run``, except that ``frozen`` is only True or
+    False. A ``ckpt_path`` that is given to ``fit`` wins over the run's checkpoints, in the first
+    launch that names it. Attaching again replaces the earlier attachment.
+
+    Returns:
+        An object whose ``stats`` are the training's measurements, like those of ``Run``.
     """
     if package_of(trainer) is None:
         raise argument_error("trainer", "a Lightning Trainer", trainer, of_type=True)

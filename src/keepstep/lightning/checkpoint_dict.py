@@ -130,10 +130,14 @@ def _under_saved_keys(tree: Node, live: Mapping[str, Any]) -> dict[str, Any]:
 def export(
     path: str | os.PathLike[str], output: str | os.PathLike[str], *, best: str | Best | None = None
 ) -> None:
-    """Write a checkpoint, or a run's newest good one, as a file for ``load_from_checkpoint``.
+    """Write a checkpoint as a file for ``load_from_checkpoint``.
 
-    That file is Lightning's own format, and so a pickle. ``output`` must not exist. With
-    ``best``, a metric, it is the run's checkpoint with the best value that is written.
+    That file is in Lightning's own format, and so is a pickle.
+
+    Args:
+        path: A checkpoint, or a run, of which the newest good checkpoint is taken.
+        output: The file to write. It must not exist.
+        best: A metric, as for ``load``. The run's checkpoint with the best value is written.
     """
     contents = read_newest(open_storage(path, "path"), read, checked_best(best))
     checkpoint = contents.checkpoint()

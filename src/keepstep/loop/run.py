@@ -54,7 +54,7 @@ class BaseRun(ABC):
 
     @property
     def step(self) -> int:
-        """Steps completed."""
+        """The number of steps completed in the whole run."""
         if self._stage == "new":
             return 0
         if (
@@ -68,12 +68,16 @@ class BaseRun(ABC):
 
     @property
     def epoch(self) -> int:
-        """Epochs completed."""
+        """The number of epochs completed. Only ``run.epochs`` counts epochs."""
         return 0 if self._stage == "new" else self._loop.epoch
 
     @property
     def batch(self) -> int:
-        """Steps completed in this ``batches`` loop. Unlike ``enumerate``, it survives a resume."""
+        """The number of steps completed in the current ``run.batches`` loop.
+
+        Unlike a count from ``enumerate``, it survives a resume. Give it to ``enumerate`` as
+        ``start``.
+        """
         if self._stage == "new" or self._loop.step == self._pass_made_at:
             return (
                 0  # ``enumerate(run.batches(...), start=run.batch)`` asks before the loop begins.
@@ -82,12 +86,15 @@ class BaseRun(ABC):
 
     @property
     def resumed_from(self) -> int | None:
-        """The step that was restored, or None."""
+        """The step that this launch resumed from, or None if it started afresh.
+
+        It is 0 after ``init_from`` has read a file that records only its epoch.
+        """
         return self._resumed_from
 
     @property
     def vars(self) -> dict[Any, Any]:
-        """A dict that is saved and restored, for running totals and best scores."""
+        """A dict that is saved and restored, for values such as running totals and best scores."""
         return self._vars
 
     @vars.setter
@@ -98,13 +105,20 @@ class BaseRun(ABC):
 
     @property
     def stats(self) -> dict[str, float]:
-        """What has been measured so far: times in seconds, ``interval`` in steps."""
+        """The measurements so far, as a flat dict: the interval, the costs and where time went.
+
+        Times are in seconds, and ``interval`` is in steps. It reads no file, so a script can log it
+        at every step.
+        """
         return {} if self._stage == "new" else self._launch.stats()
 
     def epochs(self, n: int | None = None) -> Iterator[int]:
-        """Yield the numbers of the epochs still to do, out of ``n``, counting from 0.
+        """Yield the numbers of the epochs that are still to do, counting from 0.
 
-        Without ``n`` it never ends, as ``while True`` would not.
+        An epoch that marks no step counts as one step.
+
+        Args:
+            n: The number of epochs in the whole run. Without it the loop never ends by itself.
         """
         loop = self._entered("epochs")
         n = sys.maxsize if n is None else n
@@ -123,10 +137,15 @@ class BaseRun(ABC):
     def batches(
         self, loader: Iterable[Any], accumulate: int = 1, *, seed: int | None = None
     ) -> Iterator[Any]:
-        """Yield this epoch's remaining batches, or lists of ``accumulate`` of them; a step each.
+        """Yield the batches of this epoch that are still to do. Each yield is one step.
 
-        With ``seed``, each batch of a map-style DataLoader is made with random numbers of its
-        own. That changes the random stream, and makes it the same for any number of workers.
+        Args:
+            loader: A DataLoader, or any other iterable.
+            accumulate: Above 1, lists of this many batches are yielded, and the last list of an
+                epoch may be shorter.
+            seed: If given, each batch of a map-style DataLoader is made with random numbers that
+                depend only on this seed and the batch's position. The batches then differ from
+                those of the plain loader, but are the same for any number of workers.
         """
         loop = self._entered("batches")
         accumulate = require_int("run.batches(accumulate=)", accumulate, "batches")
@@ -141,7 +160,11 @@ class BaseRun(ABC):
         return self._iteration(partial(loop.batches, loader, accumulate, seed))
 
     def steps(self, n: int) -> Iterator[int]:
-        """Yield the numbers of the steps still to do, out of ``n`` in the whole run."""
+        """Yield the numbers of the steps that are still to do, counting from 0.
+
+        Args:
+            n: The number of steps in the whole run, including those of earlier loops.
+        """
         loop = self._entered("steps")
         count = require_int("run.steps(n)", n, "steps", least=0)
         self._state.script.trace(self, sys._getframe(1))
@@ -149,7 +172,7 @@ class BaseRun(ABC):
         return self._iteration(partial(loop.steps, count))
 
     def tick(self) -> None:
-        """Mark the end of a step, in a loop that uses none of the three iterators."""
+        """Mark the end of a step, in a loop that uses neither ``batches`` nor ``steps``."""
         if self._stage != "open":
             raise _outside("tick")
         if not self._has_ticked:
@@ -158,10 +181,12 @@ class BaseRun(ABC):
         self._loop.tick()
 
     def save(self, metrics: Mapping[str, Any] | None = None) -> None:
-        """Ask for a checkpoint at the next boundary. ``Best`` chooses by its ``metrics``.
+        """Ask for a checkpoint at the end of the current step or epoch.
 
-        The metrics describe the weights as they are now. So if they are given before a step's
-        work, the checkpoint is taken at once, as of that step's start.
+        Args:
+            metrics: Numbers by name, which ``Best`` chooses by. They describe the weights as they
+                are now, so give them after the step's last update. If they are given before a
+                step's work, the checkpoint is taken at once, as of that step's start.
         """
         loop = self._entered("save")
         checked = checked_metrics(metrics)
@@ -173,7 +198,11 @@ class BaseRun(ABC):
             loop.save_at_top()
 
     def wait(self) -> None:
-        """Return when every checkpoint that was taken or asked for is durable, or else raise."""
+        """Return when every checkpoint that was taken or asked for is durable in ``directory``.
+
+        It raises if a save fails, or if a requested checkpoint cannot be taken because a step or an
+        epoch is half done. In that case, call it at the top of the next one.
+        """
         if self._stage != "open":
             return
         self._launch.wait()

@@ -37,7 +37,7 @@ class AdaptiveCheckpointConfig(CheckpointConfig):
 
     Args:
         target_overhead_percentage: Save as often as this share of wall time pays for.
-        failure_rate: Save at the interval that wastes least, for so many failures per step.
+        failure_rate: Save at the interval that wastes least, for this many failures per step.
         learn_failure_rate: Use the percentage until a launch has failed, and from then on the
             failure rate of the launches so far.
         **kwargs: The options of ``CheckpointConfig``. In an adaptive mode,

@@ -43,11 +43,11 @@ class Conditions:
     """The measurements that a policy decides on, all in seconds."""
 
     step_time: float
-    """One step, waiting for data included."""
+    """The time of one step, including the wait for data."""
     save_cost: float
     """All training time lost to one save: the stall, and the slowing of steps during the write."""
     write_time: float = 0.0
-    """The background write."""
+    """The time that a save's background write takes."""
     failures: Sequence[float] = ()
     """The uptime that ended in each counted failure, oldest first."""
     uptime: float = 0.0
@@ -78,7 +78,14 @@ class Policy(Protocol):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class BoundedPolicy:
-    """The base of the built-in policies, which applies ``min_interval`` and ``max_interval``."""
+    """The bounds that every built-in policy takes as keywords.
+
+    Each is a number of steps, or a duration such as ``"10m"``.
+
+    Args:
+        min_interval: The policy saves no more often than this.
+        max_interval: The policy saves at least this often. It wins if the two bounds cross.
+    """
 
     min_interval: Bound | None = None
     max_interval: Bound | None = None
@@ -144,7 +151,13 @@ class BoundedPolicy:
 @usage('Every(steps=500), Every(epochs=1) or Every("10m")')
 @dataclass(frozen=True, repr=False)
 class Every(BoundedPolicy):
-    """Save at a fixed interval: ``Every(steps=500)``, ``Every(epochs=1)`` or ``Every("10m")``."""
+    """Save at a fixed interval. Give exactly one of the arguments.
+
+    Args:
+        duration: Save at the first boundary after this much time, such as ``"10m"``.
+        steps: Save at each multiple of this many steps.
+        epochs: Save after each multiple of this many epochs. It takes no ``min_interval``.
+    """
 
     duration: str | timedelta | None = None
     _: KW_ONLY
@@ -198,7 +211,11 @@ class MeasuredPolicy(BoundedPolicy):
 @usage("Overhead(percent=3)")
 @dataclass(frozen=True, repr=False)
 class Overhead(MeasuredPolicy):
-    """Save as often as ``percent`` of wall time allows. 3 means 3%; 0.03 means 0.03%."""
+    """Save as often as a share of the wall time pays for.
+
+    Args:
+        percent: The share, as a percentage: 3 means 3%, and 0.03 means 0.03%.
+    """
 
     percent: float = 3
 
@@ -213,10 +230,14 @@ class Overhead(MeasuredPolicy):
 @usage('Optimal(mtbf="6h"), or Optimal(failure_rate=5e-6) in failures per step')
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Optimal(MeasuredPolicy):
-    """Save at the interval that wastes least for a known rate of failure.
+    """Save at the interval that wastes the least time, for a known rate of failure.
 
-    Give ``mtbf``, the mean *time* between failures, or ``failure_rate``, the failures *per step*.
-    ``exact=False`` takes Young's first-order formula in place of the exact optimum.
+    Give either ``mtbf`` or ``failure_rate``.
+
+    Args:
+        mtbf: The mean time between failures, in seconds or as a duration such as ``"6h"``.
+        failure_rate: The number of failures per step, such as ``5e-6``.
+        exact: With False, Young's first-order formula replaces the exact optimum.
     """
 
     mtbf: Duration | None = None
@@ -250,10 +271,15 @@ class Optimal(MeasuredPolicy):
 @usage('Adaptive(overhead=3, prior_mtbf="1h")')
 @dataclass(frozen=True, repr=False)
 class Adaptive(MeasuredPolicy):
-    """Stay within ``overhead`` percent of wall time until a failure, then use the learned rate.
+    """Save within a budget until the first failure, and then by the rate of failure seen so far.
 
-    ``prior_mtbf`` steadies the first estimates, and keeps cheap saves from running without pause.
-    A new run's first few saves come sooner, so that an early failure does not lose all of it.
+    A new run's first few saves come sooner, so that an early failure does not lose all its work.
+
+    Args:
+        overhead: The budget, as a percentage of wall time.
+        prior_mtbf: A first guess at the mean time between failures. It steadies the early
+            estimates, and keeps cheap saves from running without pause. With None, the policy is
+            ``Overhead`` until a failure, and then uses the plain mean.
     """
 
     overhead: float = 3

@@ -58,7 +58,15 @@ class Last:
 
 @dataclass(frozen=True)
 class Best:
-    """Keep the ``n`` checkpoints with the best ``metric``. A tie goes to the earlier one."""
+    """Keep the checkpoints with the best value of a metric.
+
+    NaN never wins, and a tie goes to the earlier checkpoint.
+
+    Args:
+        metric: The name of a metric that is given to ``run.save``, or that a trainer logs.
+        mode: ``"min"`` if lower is better, and ``"max"`` if higher is.
+        n: How many checkpoints to keep.
+    """
 
     metric: str
     mode: str = "min"
@@ -82,7 +90,12 @@ class Best:
 @usage("Milestones(steps=10_000) or Milestones(epochs=50)")
 @dataclass(frozen=True, kw_only=True)
 class Milestones:
-    """Save, and keep permanently, every ``steps``-th step or each ``epochs``-th epoch's end."""
+    """Save at regular points, and keep those checkpoints for good. Give one of the arguments.
+
+    Args:
+        steps: Keep a checkpoint at each multiple of this many steps.
+        epochs: Keep a checkpoint after each multiple of this many epochs.
+    """
 
     steps: int | None = None
     epochs: int | None = None

@@ -40,11 +40,25 @@ _MARKER = re.compile(rf"(?P<folder>{_NAME.pattern})-(?P<why>[a-z]+)\.marker")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint as its manifest describes it."""
+    """One checkpoint of a run, as ``checkpoints`` lists it and ``on_save`` receives it.
+
+    Attributes:
+        step: The number of steps completed.
+        path: Its folder, or under MindSpore the framework's own file. On an object store it is a
+            string that has a ``name``.
+        metrics: The metrics that it was saved with.
+        epoch: The number of epochs completed.
+        mid_epoch: Whether another epoch had begun.
+        reason: Why it was saved: ``interval``, ``request``, ``milestone``, ``preemption``,
+            ``deadline`` or ``end``.
+        created: When it was saved, as a Unix time.
+        size: Its size in bytes.
+        diverged: Whether a trained parameter holds NaN or infinity.
+        series: How often MindSpore's training had started afresh in this run, without resuming.
+    """
 
     step: int
     path: Path | Url
-    """Its folder; or the framework's own file, if it has one. On an object store, a string."""
     metrics: Mapping[str, float]
     epoch: int
     mid_epoch: bool
@@ -53,7 +67,6 @@ class Checkpoint:
     size: int
     diverged: bool
     series: int = 0
-    """How many times training had started afresh in this run, without resuming."""
     # The rest is internal, for the retention rules.
     launch: int = field(default=0, repr=False)
     rules: Mapping[str, int] | None = field(default=None, repr=False)
@@ -84,9 +97,10 @@ class Checkpoint:
 
 
 def checkpoints(directory: str | os.PathLike[str]) -> list[Checkpoint]:
-    """The checkpoints in ``directory``, oldest first. Safe beside a live run.
+    """List the checkpoints of the run in ``directory``, oldest first.
 
-    Only manifests are read. One that is damaged is warned of and left out.
+    It reads only manifests, and is safe while the run is training. A damaged manifest is left out
+    with a warning.
     """
     storage = open_storage(directory)
     with storage_errors(f"could not list {storage.root}"):

@@ -33,10 +33,12 @@ PathLike = str | os.PathLike[str]
 
 
 def save(path: PathLike, state: Mapping[str, Any]) -> None:
-    """Write ``state`` to the folder or URL ``path``, and return when it is durable.
+    """Write one checkpoint outside any run, and return when it is durable.
 
-    Its values may be stateful objects, random number generators, tensors or plain nested data. A
-    checkpoint that is already at ``path`` stays intact until the new one is complete.
+    Args:
+        path: A folder or a URL. A checkpoint that is already there stays intact until the new one
+            is complete.
+        state: The objects to save, by name, as for ``Run``. Plain nested values are accepted too.
     """
     storage = open_storage(path, "path")
     write_single(storage, encode(expand(check_names(state, "state"))), copy_in)
@@ -72,16 +74,24 @@ def load(
 ) -> dict[str, Any] | list[str]:
     """Read a checkpoint in any known format, or the newest good one in a folder.
 
-    Without ``into``, return its nested state, on the CPU. With it, load those objects and return
-    what was skipped, one line each; neither a mismatch nor damage changes any of them.
+    Neither a mismatch nor a damaged file changes any object. If this process is still writing a
+    checkpoint of that run, ``load`` waits for it first.
 
     Args:
         path: A keepstep checkpoint or run, or another program's file or folder.
-        into: One object, or a mapping of names to objects.
-        strict: False loads what fits.
-        names: For names in ``into``, the entry of the checkpoint to load; None leaves one out.
-        trusted: Whether a torch file may run code. A file that holds custom classes needs this.
-        best: A metric. Of a run, the checkpoint with its best value is read, and not the newest.
+        into: A mapping of names to objects, or one object, which gets the only entry that fits it.
+            An optimizer's state is written into the tensors that the optimizer already has.
+        strict: With False, whatever fits is loaded and the rest is skipped.
+        names: Maps names in ``into`` to the checkpoint's entries, as for ``Run``.
+        trusted: Whether reading may run code from the file, as for ``Run``.
+        best: The name of a metric. The run's checkpoint with the best value is read, also from its
+            mirror, and no other if that one is damaged. The run's ``Best`` rule, or a usual name
+            such as ``loss``, tells whether high or low is best. Otherwise give a rule, such as
+            ``Best("score", "max")``.
+
+    Returns:
+        Without ``into``, the checkpoint's nested state, on the CPU. With it, one line for each
+            thing that was skipped.
     """
     origin = InitSource(path, "path", trusted, best)
     if not isinstance(strict, bool):

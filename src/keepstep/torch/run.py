@@ -29,40 +29,53 @@ from keepstep.torch.state.objects import check_restorable
 
 
 class Run(BaseRun):
-    """Starts or resumes the training in ``directory``; use it as a context manager.
+    """Start the training in ``directory``, or resume it. Use it as a context manager.
 
-    Killed anywhere, a deterministic script ends with the same bits as an uninterrupted run.
-    Checkpoints are taken only between steps and epochs, at the end of a loop, and on leaving the
-    block normally.
+    A deterministic script ends with the same bits however often it is killed and started again.
+    Checkpoints are taken only between steps, between epochs, after an outermost loop, and when the
+    ``with`` block ends without an error.
 
     Args:
-        directory: The run's folder, or an ``s3://``, ``gs://`` or ``az://`` URL.
-        state: Names, each with an object that has ``state_dict`` and ``load_state_dict``, a
-            tensor, a random number generator of torch, NumPy or ``random``, a container or plain
-            object, or a DataLoader, which then continues from its place however it is iterated.
-        every: When to save. None saves only on request, on preemption and at the end.
-        keep: A rule or a list of rules. A checkpoint stays if any rule wants it.
-        config: Hyperparameters, stored and compared on resume.
-        resume: ``"auto"``, ``"must"``, ``"never"``, or a step to roll back to, once. For
-            ``"auto"``, the variable ``KEEPSTEP_RESUME`` may give another.
-        init_from: A checkpoint in any known format to start from, while ``directory`` has none.
-        names: For names in ``state``, the entry of ``init_from`` to load; None leaves one out.
-        trusted: Whether ``init_from`` may run code. A torch file with custom classes needs this.
-        mirror: A second folder or URL, filled in the background. A resume takes the newest
-            good checkpoint of either.
-        deadline: A duration or a time to have saved and stopped by. ``"auto"`` takes the end
-            of the SLURM job, if there is one.
-        max_failed_saves: How many background saves may fail in a row before that is an error.
-        rank_timeout: Under torch.distributed, the longest that one rank waits for another.
-        staging_limit: The most memory to copy the state into, such as ``"2GB"``. Training waits
-            while the rest is written. ``"auto"`` takes half of what is available.
-        frozen: Modules and tensors that never change, and so need no copy; True for all the
-            parameters that need no gradient. After a change is noticed, all are copied again.
-        hide_copy: Whether CUDA tensors are copied within their device, and fetched during the
-            next steps. Other tensors are copied at once.
-        on_save: Called with each checkpoint once it is durable, on rank 0 and in a background
-            thread. Calls that fall behind skip to the newest checkpoint, but never one that
-            ``Best`` or ``Milestones`` keeps, or the final one. An exception is only a warning.
+        directory: The folder for the run's checkpoints, which is created if needed; or an
+            ``s3://``, ``gs://`` or ``az://`` URL. A folder in memory, such as one under
+            ``/dev/shm``, needs a ``mirror`` to survive a reboot.
+        state: The objects to save and restore, by name. Each is an object with ``state_dict`` and
+            ``load_state_dict``, a tensor, a NumPy array, a random number generator, a container or
+            plain object, a DataLoader, an ``Accelerator`` or a DeepSpeed engine.
+        every: The policy that decides when to save. With None, the run saves only on request, at
+            milestones, on preemption and at the end.
+        keep: A retention rule, or a list of them. A checkpoint stays if any rule wants it.
+        config: The hyperparameters, as a mapping, a Namespace or a dataclass. They are stored with
+            secrets masked, and a resume warns of each one that has changed.
+        resume: ``"auto"`` resumes if there is a checkpoint. ``"must"`` raises if there is none, and
+            ``"never"`` raises if there is one. A step number rolls the run back to that step, once.
+            The environment variable ``KEEPSTEP_RESUME`` overrides ``"auto"``.
+        init_from: A checkpoint in any known format, or a folder of them, to continue from. It is
+            used only while ``directory`` has no checkpoint. It also sets the epoch and the step, so
+            to take only the weights, call ``load`` above the ``with`` block instead.
+        names: Maps names in ``state`` to the entries of ``init_from`` that they load, as in ``{"G":
+            "netG_ema"}``. A value of None leaves that object as it is.
+        trusted: Whether reading ``init_from`` may run code from the file. A torch file that holds
+            custom classes needs this.
+        mirror: A second folder or URL, to which checkpoints are copied in the background. A resume
+            takes the newest good checkpoint from either place.
+        deadline: When the run must have saved and stopped: a duration from now, a ``datetime`` or
+            an ISO time. ``"auto"`` takes the end of the SLURM job, if there is one, and None sets
+            no deadline.
+        max_failed_saves: The run raises when this many background saves have failed in a row.
+        rank_timeout: Under ``torch.distributed``, the longest that one rank waits for another.
+        staging_limit: The most host memory that a save may copy the state into, in bytes or as a
+            size such as ``"2GB"``. Training waits while the rest is written. ``"auto"`` takes half
+            of the available memory.
+        frozen: Modules and tensors that never change, so that a save need not copy them. True means
+            all parameters that need no gradient. If one does change, keepstep warns and copies all
+            of them from then on.
+        hide_copy: Whether a save copies CUDA tensors within the GPU, and moves them to the host
+            during the next steps. This shortens the stall, and takes GPU memory.
+        on_save: A function that is called with each ``Checkpoint`` once that is durable. It runs on
+            rank 0 in a background thread, so it must not use the global random number generators.
+            Calls that fall behind skip to the newest checkpoint, but never past one that ``Best``
+            or ``Milestones`` keeps, or the final one. An exception is only a warning.
     """
 
     def __init__(

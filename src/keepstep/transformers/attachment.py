@@ -39,9 +39,12 @@ def attach(
 ) -> Attached:
     """Make ``trainer.train`` save to ``directory``, and resume from its newest good checkpoint.
 
-    The arguments are those of ``Run``. A ``resume_from_checkpoint`` given to ``train`` takes
-    precedence in the first launch that names it. Attaching again replaces the earlier attachment.
-    The result has the training's ``stats``.
+    The arguments after ``trainer`` are those of ``Run``, except that ``frozen`` is only True or
+    False. A ``resume_from_checkpoint`` that is given to ``train`` wins over the run's checkpoints,
+    in the first launch that names it. Attaching again replaces the earlier attachment.
+
+    Returns:
+        An object whose ``stats`` are the training's measurements, like those of ``Run``.
     """
     if not any(kind.__module__ == "transformers.trainer" for kind in type(trainer).__mro__):
         raise argument_error("trainer", "a Transformers Trainer", trainer, of_type=True)
