@@ -42,6 +42,31 @@ def test_gradients_that_the_next_backward_pass_adds_to_are_saved(tmp_path, name)
     assert_resumes(script(block, TWO_MODULES), tmp_path, (1, 4, 5, 7))
 
 
+BY_HAND = """
+shift = state['shift'] = torch.zeros(1, requires_grad=True)
+body = state['body'] = torch.nn.Linear(2, 2)
+def backward(): (model(body(torch.randn(2))) + shift).square().sum().backward()
+def descend(parameters):
+    for each in parameters:
+        each.data -= 0.1 * each.grad
+        each.grad = None
+"""
+WITHOUT_OPTIMIZER = {
+    "accumulated": "backward(); step % 3 == 2 and descend([shift, *body.parameters()])",
+    "clipped together": (
+        "optimizer.zero_grad(); backward(); "
+        "torch.nn.utils.clip_grad_norm_([*body.parameters(), *model.parameters()], 0.1); "
+        "optimizer.step()"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_OPTIMIZER)
+def test_gradients_of_parameters_that_no_optimizer_has_are_saved(tmp_path, name):
+    block = f"for step in run.steps(9):\n    may_crash(run); {WITHOUT_OPTIMIZER[name]}"
+    assert_resumes(script(block, BY_HAND), tmp_path, (1, 3, 5))
+
+
 @pytest.mark.parametrize(
     ("how", "steps"),
     [("optimizer", 1), ("module", 1), ("in place", 1), ("last", 1), ("by hand", 2)],

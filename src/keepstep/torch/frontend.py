@@ -54,6 +54,7 @@ from keepstep.torch.state.environment import environment, environment_changes
 from keepstep.torch.state.frozen import check_held, static_leaves
 from keepstep.torch.state.gradients import optimizers_in, restore_gradients
 from keepstep.torch.state.in_place import refill
+from keepstep.torch.state.loose_gradients import LooseGradients
 from keepstep.torch.state.objects import (
     State,
     addresses_in,
@@ -106,6 +107,7 @@ class TorchState(TorchFrontend, LoopState):
         self._state, self._ranks, self._options = state, ranks, options
         ranks.run_on_all(self._check_state)
         self._accumulation = AccumulationWatch(state)
+        self._loose_gradients = LooseGradients(state)
         self.train_flags = TrainFlags(state)
         whole = {name: each for name, each in state.items() if not layouts.is_partitioned(each)}
         self._attributes = StateAttributes(whole, partial(addresses_in, state))
@@ -345,8 +347,11 @@ class TorchState(TorchFrontend, LoopState):
         for name, optimizer in optimizers_in(self._state).items():
             if layouts.engine_of(optimizer) is not None:  # Those of its master weights are buffers.
                 del own[name]
-        held = held_gradients.export(self._state)
-        return {"gradients": own, "held_gradients": held} if held else {"gradients": own}
+        others = {
+            "held_gradients": held_gradients.export(self._state),
+            "loose_gradients": self._loose_gradients.export(),
+        }
+        return {"gradients": own} | {key: each for key, each in others.items() if each}
 
     def _check_state(self) -> None:
         self._left_out = left_out(self._state)
@@ -393,9 +398,10 @@ class TorchState(TorchFrontend, LoopState):
         gradients = _read_gradients(stored)
         for each in gradients.values() if self._is_resized else ():
             each["pending"] = {}
+        others = {} if self._is_resized else stored.manifest.ranks[0]
+        self._loose_gradients.restore(read_value(stored, others.get("loose_gradients", {})))
         restore_gradients(self._state, gradients)
-        held = {} if self._is_resized else stored.manifest.ranks[0].get("held_gradients", {})
-        held_gradients.restore(self._state, read_value(stored, held))
+        held_gradients.restore(self._state, read_value(stored, others.get("held_gradients", {})))
 
 
 def _read_gradients(stored: Source) -> Any:

@@ -58,7 +58,10 @@ _SETTERS: dict[str, Callable[[Any], object]] = {
     "Python": random.setstate,
 }
 _RANDOM = re.compile("rng|random", re.IGNORECASE)
-_BY_OBJECT = ("gradients", "held_gradients", "groups", "schedulers", "switches", "rates")
+_BY_OBJECT = (
+    *("gradients", "held_gradients", "loose_gradients"),
+    *("groups", "schedulers", "switches", "rates"),
+)
 """The parts of the rank state whose keys begin with the name of an object."""
 _GENERATOR = "state."
 

@@ -127,7 +127,7 @@ def restore_gradients(state: State, saved: Mapping[str, Mapping[str, Any]]) -> N
         with plain_mode():
             for index, parameter in enumerate(parameters_of(optimizer)):
                 if index in pending:
-                    _put(parameter, pending[index], placements.get(index))
+                    put_gradient(parameter, pending[index], placements.get(index))
                 elif index not in spent:
                     parameter.grad = None
                 elif can_overwrite(old := local(parameter.grad), old):
@@ -136,7 +136,7 @@ def restore_gradients(state: State, saved: Mapping[str, Mapping[str, Any]]) -> N
                     parameter.grad = torch.zeros_like(parameter)
 
 
-def _put(parameter: torch.Tensor, held: torch.Tensor, codes: Sequence[str] | None) -> None:
+def put_gradient(parameter: torch.Tensor, held: torch.Tensor, codes: Sequence[str] | None) -> None:
     """Set a gradient from ``held``, this rank's shard of it. ``codes`` say how that was sharded."""
     spec = ShardSpec.of(parameter) if is_sharded(parameter) else None
     if spec is not None and codes is not None and codes != spec.codes:
