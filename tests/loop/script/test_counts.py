@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from keepstep import KeepstepError
+from keepstep import Every, KeepstepError
 from keepstep.torch import Run
 from tests.loop.script.cells import launch, line_of, resumes_exactly, script, warnings_of
 from tests.support import jobs
@@ -311,6 +311,20 @@ def test_a_run_that_has_checkpoints_is_warned_and_continues(tmp_path):
     launch(source, tmp_path, crash_at=5, is_readable=False)
     (line,) = warnings_of(source, tmp_path)
     assert "start=run.batch" in line and steps_in(tmp_path)[-1] == 12
+
+
+def test_a_count_in_code_without_source_is_warned_of(tmp_path):
+    source = script("for n, x in enumerate(run.batches(loader)): learn(x, n)")
+    (line,) = warnings_of(source, tmp_path / "run", is_readable=False)
+    assert line_of(source, "for n, x") in line and "start=run.batch" in line
+    cured = source.replace("(loader))", "(loader), start=run.batch)")
+    assert warnings_of(cured, tmp_path / "cured", is_readable=False) == []
+
+
+def test_ticks_in_an_epoch_are_named_by_the_first_save_among_them(tmp_path):
+    block = "for _ in run.epochs(2):\n    for x in torch.ones(3, 2): learn(x); run.tick()"
+    (line,) = warnings_of(script(block), tmp_path, every=Every(steps=1))
+    assert "starts the interrupted epoch over" in line
 
 
 def test_a_range_around_ticks_is_warned_of(tmp_path):

@@ -4,8 +4,11 @@ import re
 
 import pytest
 
+from keepstep import Every
 from tests.loop.script.cells import launch, resumes_exactly, script, warnings_of
 from tests.support.runs import logged
+
+NAMED = r"`([^`]*)` \((?:<cell>:\d+|in a \w+)\)"
 
 
 def loop(above, step="learn(x)", tail="", head="", set_up="", below=""):
@@ -94,6 +97,32 @@ def scaled(module, given, output):
     calls += 1
     return output / calls
 """
+BANK = """
+bank = []
+def mixed(module, given, output):
+    bank.append(output.detach())
+    return output + bank[0]
+"""
+CRITERION = """
+class Centred(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer('centre', torch.zeros(2))
+        self.register_buffer('scale', torch.ones(2))
+        self.calls, self.last, self.history = 0, 0.0, []
+    def forward(self, x):
+        self.scale = self.scale.to(x.device).clone()
+        self.last = x.sum().item()
+        self.history.append(self.last)
+        return {}
+    @torch.no_grad()
+    def follow(self, x): return self.centre.data.lerp_(x[0], 0.5)
+    def count(self):
+        self.calls += 1
+        return self.calls
+criterion = Centred()
+def one_step(criterion, x): learn(criterion(x))
+"""
 AVERAGE = "for a, p in zip(average.parameters(), model.parameters()): a.data.lerp_(p.data, 0.1)"
 EVERY_THIRD = "if run.step % 3 == 0: shift = torch.randn(2)\nlearn(x + shift)"
 
@@ -157,6 +186,15 @@ LOST = {
         ["other"],
     ),
     "hook": (loop(HOOK + "model.register_forward_hook(scaled)"), ["calls"]),
+    "hook with a list": (loop(BANK + "model.register_forward_hook(mixed)"), ["bank"]),
+    "buffer of a loss": (
+        loop(CRITERION.format("x - self.follow(x)"), "one_step(criterion, x)"),
+        ["criterion.centre"],
+    ),
+    "count in a loss": (
+        loop(CRITERION.format("x / self.count()"), "one_step(criterion, x)"),
+        ["criterion.calls"],
+    ),
 }
 KEPT = {
     "printed when set": loop(
@@ -168,6 +206,21 @@ KEPT = {
         "learn(x)\nif seen >= 5: speed = 1 / (time.time() - began)\nprint(speed)\nseen += 1",
     ),
     "unused hook": loop(HOOK),
+    "collecting hook": loop(
+        "outputs = []\ndef keep(*given): outputs.append(given)\nmodel.register_forward_hook(keep)"
+    ),
+    "loss without a memory": loop(CRITERION.format("x * self.scale"), "one_step(criterion, x)"),
+    "loss in state": loop(
+        CRITERION.format("self.follow(x) / self.count()") + "state['criterion'] = criterion",
+        "one_step(criterion, x)",
+    ),
+    "normalising teacher": loop(
+        "teacher = torch.nn.BatchNorm1d(2)", "learn(teacher(torch.cat([x, -x])).detach())"
+    ),
+    "moved attribute": loop(
+        "class Table: ones = torch.ones(2)\ntable = Table()",
+        "table.ones = table.ones.to(x.device)\nlearn(x + table.ones)",
+    ),
     "timers": loop(
         "began, spent = time.time(), 0.0",
         "learn(x)\nnow = time.perf_counter()\nspent += now - began\nbegan = now",
@@ -213,7 +266,7 @@ KEPT = {
 def test_what_a_resume_loses_is_named_in_one_warning(tmp_path, name):
     source, names = LOST[name]
     (line,) = warnings_of(source, tmp_path / "run")
-    assert sorted(re.findall(r"`([^`]*)` \(<cell>:\d+\)", line)) == names
+    assert sorted(re.findall(NAMED, line)) == names
     assert "run.vars" in line and ("copy_()" in line) == (name == "rebound")
 
 
@@ -226,6 +279,20 @@ def test_what_it_keeps_is_not(tmp_path, name):
 @pytest.mark.parametrize("name", [*LOST, *KEPT])
 def test_just_those_with_a_warning_really_differ(tmp_path, name):
     assert resumes_exactly(KEPT.get(name) or LOST[name][0], tmp_path) == (name in KEPT)
+
+
+@pytest.mark.parametrize("name", ["two", "total", "nanogpt", "attribute", "global"])
+def test_numbers_and_tensors_are_named_in_a_loop_that_has_no_source(tmp_path, name):
+    source, names = LOST[name]
+    lines = warnings_of(source, tmp_path, is_readable=False, every=Every(steps=5))
+    assert sorted(re.findall(NAMED, "".join(lines).replace("`self.", "`trainer."))) == names
+
+
+@pytest.mark.parametrize(
+    "name", ["timers", "set first", "printed total", "vars", "run.step", "in place", "moved"]
+)
+def test_others_there_are_not(tmp_path, name):
+    assert warnings_of(KEPT[name], tmp_path, is_readable=False, every=Every(steps=5)) == []
 
 
 def test_the_warning_comes_by_the_first_save(tmp_path):

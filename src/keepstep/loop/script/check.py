@@ -9,7 +9,8 @@ from typing import Any
 
 from keepstep._log import log, warn_for_all
 from keepstep.errors import KeepstepError
-from keepstep.loop.script.findings import Finding, describe_variables, swallowed_error
+from keepstep.loop.script import bytecode
+from keepstep.loop.script.findings import Finding, describe_variables, swallowed_error, unread_count
 from keepstep.loop.script.live import SavedObjects
 from keepstep.loop.script.loops import Loops
 from keepstep.loop.script.memory import Variable
@@ -25,7 +26,7 @@ class ScriptCheck:
     """Names the counts, loops and variables of the script that a resume would get wrong.
 
     It only reads: no code of the script is run, and no variable is changed or kept alive. Code that
-    cannot be read or followed gives no finding, and no error.
+    cannot be read or followed gives no error, and only the warnings that its bytecode allows.
     """
 
     def __init__(
@@ -40,6 +41,8 @@ class ScriptCheck:
         self._unread: UnreadVariables | None = None
         self._judged: set[str] = set()
         """The names of the variables that a trace has seen being set."""
+        self._judged_objects: set[str] = set()
+        """Those of the objects that it has seen being changed in place."""
 
     def enter(self, frame: FrameType | None) -> None:
         """Note where each running frame is as the run is entered. Loops around that don't count."""
@@ -51,12 +54,16 @@ class ScriptCheck:
             return
         self._seen.add(place)
         try:
-            self._unread = self._unread or UnreadVariables(caller)
-            saved = self._saved_objects()
+            saved, sources = self._saved_objects(), Sources(caller)
             saved.add([loader] * (loader is not UNKNOWN))
-            tracer = self._trace(Script(run, self._vars, saved, Sources(caller), loader), caller)
+            tracer = self._trace(Script(run, self._vars, saved, sources, loader), caller)
             if tracer is not None:
                 self._collect(tracer)
+            self._unread = self._unread or UnreadVariables(caller, saved)
+            if sources.is_missing(caller):
+                self._unread.watch_loop(caller, saved)
+                if counter := bytecode.counter_around(*place):
+                    warn_for_all(unread_count(counter, caller))
         except Exception:
             log.debug("keepstep: the calling code could not be followed", exc_info=True)
 
@@ -77,7 +84,8 @@ class ScriptCheck:
         """Give the warnings that are still due, with all new variables in one."""
         self.warn_of_lines()
         variables: list[Variable | Updated] = [*self._variables]
-        variables += self._unread.changed(self._judged) if self._unread else ()
+        if self._unread is not None:
+            variables += self._unread.changed(self._judged, self._judged_objects)
         self._variables = []
         if variables:
             self._said.update(each.name for each in variables)
@@ -101,7 +109,9 @@ class ScriptCheck:
         found = [count.finding(tracer.uses_of(node)) for node, count in tracer.counts.items()]
         found += (loop.finding(tracer.memory) for loop in tracer.outer_loops)
         found += (swallowed_error(*each) for each in tracer.swallowed)
-        self._judged.update(each.name for each in tracer.memory.variables.values())
+        variables = tracer.memory.variables.values()
+        self._judged.update(each.name for each in variables)
+        self._judged_objects.update(each.name for each in variables if not each.is_name)
         # A later trace knows more of the live objects, so it replaces what has not been said yet.
         self._findings = {str(each.site): each for each in found if each is not None}
         named = {each.name: each for each in tracer.memory.lost_variables()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import NamedTuple
 
 from keepstep.loop.script.memory import LEAVE, SAVE, TRAIN, Memory, Variable
@@ -149,6 +150,15 @@ def swallowed_error(handler: Site, loop: RunLoop | None) -> Finding:
         f"the loop's end, and saves a step that is half done. {cure}, or raise the error again"
     )
     return Finding(handler, message, is_fatal=False)
+
+
+def unread_count(counter: str, frame: FrameType) -> str:
+    """Return the warning for a count in code without source, whose use cannot be followed."""
+    return (
+        f"{frame.f_code.co_filename}:{frame.f_lineno}: {counter}() around run.batches() starts "
+        "over on a resume. Unless it is only printed, count from run.batch, as in "
+        "`enumerate(run.batches(loader), start=run.batch)`"
+    )
 
 
 def counter_in(loop: ast.AST) -> ast.Call | None:

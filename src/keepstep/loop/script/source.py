@@ -94,6 +94,12 @@ class Sources:
         is_own = isinstance(file, str) and not file.startswith(_INSTALLED)
         return is_own and _package(vars(module)) != "keepstep"
 
+    def is_missing(self, frame: FrameType) -> bool:
+        """Return whether a frame runs the script's own code, and there is no source for that."""
+        code, names = frame.f_code, frame.f_globals
+        is_plain = code.co_name not in _COMPREHENSIONS and self.is_own(code, names)
+        return is_plain and self._find(code, names, {}) is None
+
     def frame(self, frame: FrameType, callee: Frame | None) -> Frame | None:
         code = frame.f_code
         if code.co_name in _COMPREHENSIONS or not self.is_own(code, frame.f_globals):

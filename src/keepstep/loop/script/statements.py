@@ -232,7 +232,8 @@ def _gives_again(source: ast.expr, target: ast.expr) -> bool:
         if source.func.attr not in words.KEEPS:
             return False
         source = source.func.value
-    return isinstance(source, ast.Name) and source.id == getattr(target, "id", None)
+    is_place = isinstance(source, ast.Name | ast.Attribute)
+    return is_place and ast.unparse(source) == ast.unparse(target)
 
 
 def _must_be_none(test: ast.expr) -> list[str]:

@@ -1,60 +1,89 @@
-"""Watching the variables that functions count in, where the trace does not get to those functions.
+"""Watching the values that code updates where the trace does not get to it.
 
-A hook, a module's ``forward``, a library's callback or a function without source may update a
-global or a closure's variable. Its bytecode shows that it may, and the value shows that it has.
+That is a hook, a module's ``forward``, a library's callback, or a loop without source. Its bytecode
+shows that it may update a value, and a comparison at each save shows that it has.
 """
 
 from __future__ import annotations
 
-import dis
-from collections.abc import Iterable, Iterator
+import inspect
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
-from types import CellType, FrameType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from keepstep.loop.script import live, words
+from keepstep.loop.script import bytecode, live, words
 from keepstep.loop.script.source import Sources, variables_of
 
-_STORES = {dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_DEREF"]}
-_MOST_VALUES = 20_000
+_MOST_VALUES, _MOST_OF_A_MODULE, _SAMPLES = 20_000, 16, 64
+_PLAIN_ARRAYS = ("Tensor", "Parameter", "ndarray")
+"""Reading any other kind, such as a sharded tensor, may need the other ranks."""
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+"""A normalisation layer does not read these in the mode in which it changes them."""
 
 
 class Updated(NamedTuple):
-    """A variable that a function reads and then sets."""
+    """A variable or an attribute whose next value depends on its last."""
 
     name: str
     site: str
-    home: dict[str, Any] | CellType
+    read: Callable[[], Any]
+    owner: str | None = None
+    """For an attribute, the variable that has its module."""
 
-    def sign(self) -> object:
-        """Return a value that differs once a number or a tensor in the variable is replaced."""
-        value = None
-        with suppress(ValueError):  # The cell is empty.
-            home = self.home
-            value = home.get(self.name) if isinstance(home, dict) else home.cell_contents
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        return repr(value) if is_number else id(value) if live.is_array(value) else None
+    def sign(self) -> str | None:
+        """Return a text that changes with a number, an array or a list. None for other values."""
+        value = self.read()
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return repr(value)
+        if type(value) in (list, deque):
+            return f"{len(value)} {[id(value[at]) for at in (0, -1) if value]}"
+        if type(value).__name__ in _PLAIN_ARRAYS:
+            with suppress(RuntimeError, TypeError, ValueError):  # It has no data, or is sparse.
+                return repr(value.reshape(-1)[:: math.prod(value.shape) // _SAMPLES + 1].tolist())
+        return None
 
 
 class UnreadVariables:
-    """Names the variables that have changed since the first loop was entered."""
+    """Names the values that have changed since the first loop was entered."""
 
-    def __init__(self, caller: FrameType) -> None:
-        sources = Sources(caller)
-        roots = [*variables_of(caller).values(), *caller.f_globals.values()]
-        found = (x for each in _functions(roots, sources) for x in _updated_by(each))
-        self._watched = {(id(x.home), x.name): (x, x.sign()) for x in found}
+    def __init__(self, caller: FrameType, saved: live.SavedObjects) -> None:
+        self._watched: dict[str, tuple[Updated, str]] = {}
+        sources, variables = Sources(caller), {**caller.f_globals, **variables_of(caller)}
+        for function in _functions(variables.values(), sources):
+            self._watch(_shared_by(function, saved))
+        inside = live.own_attributes(variables.get("self")).items()
+        for name, value in (*variables.items(), *((f"self.{n}", x) for n, x in inside)):
+            if _is_module(value):
+                self._watch(islice(_of_module(name, value, saved, sources), _MOST_OF_A_MODULE))
 
-    def changed(self, judged: set[str]) -> list[Updated]:
-        """Return each such variable once, unless its name is among those that a trace has set."""
+    def watch_loop(self, caller: FrameType, saved: live.SavedObjects) -> None:
+        """Watch the variables of a frame that has no source."""
+        code, is_self_saved = caller.f_code, saved.value(variables_of(caller).get("self")).saved
+        for name, line in bytecode.carried_by_loop(code, caller.f_lasti).items():
+            read = partial(_of_running, code, name)
+            if _may_count(read(), saved) and not (is_self_saved and name.startswith("self.")):
+                self._watch([Updated(name, f"{code.co_filename}:{line}", read)])
+
+    def changed(self, names: set[str], objects: set[str]) -> list[Updated]:
+        """Return each such value once, except the ``names`` and ``objects`` that a trace judges."""
         found = []
         for key, (variable, before) in list(self._watched.items()):
-            if variable.name in judged or before is None:  # None is how a cache starts.
+            if variable.name in names or variable.owner in objects:
                 del self._watched[key]
-            elif variable.sign() != before:
+            elif variable.sign() not in (before, None):
                 found.append(self._watched.pop(key)[0])
         return found
+
+    def _watch(self, variables: Iterable[Updated]) -> None:
+        for each in variables:
+            if (sign := each.sign()) is not None:  # None is how a cache starts.
+                self._watched.setdefault(each.name, (each, sign))
 
 
 def _functions(roots: Iterable[Any], sources: Sources) -> Iterator[FunctionType]:
@@ -65,32 +94,105 @@ def _functions(roots: Iterable[Any], sources: Sources) -> Iterator[FunctionType]
             continue
         seen.add(id(value))
         if isinstance(value, FunctionType):
-            if sources.is_own(value.__code__, value.__globals__):
+            if _is_own(value, sources):
                 yield value
                 if id(value.__globals__) not in seen:
                     seen.add(id(value.__globals__))
                     waiting += value.__globals__.values()
         elif isinstance(value, type):
-            members = [x for x in vars(value).values() if type(x) is FunctionType]
-            waiting += members if members and _is_own(members[0], sources) else ()
+            waiting += _own_methods(value, sources)
         elif sources.is_own_module(value):
             waiting += vars(value).values()
+
+
+def _own_methods(kind: type, sources: Sources) -> list[FunctionType]:
+    found = [inspect.unwrap(x) for x in vars(kind).values() if type(x) is FunctionType]
+    return [each for each in found if type(each) is FunctionType and _is_own(each, sources)]
 
 
 def _is_own(function: FunctionType, sources: Sources) -> bool:
     return sources.is_own(function.__code__, function.__globals__)
 
 
-def _updated_by(function: FunctionType) -> Iterator[Updated]:
-    code = function.__code__
-    if _STORES.isdisjoint(code.co_code[::2]) or not words.CLOCKS.isdisjoint(code.co_names):
-        return
+def _shared_by(function: FunctionType, saved: live.SavedObjects) -> Iterator[Updated]:
+    """Yield the globals and the closure's variables that a function updates."""
+    code, names = function.__code__, function.__globals__
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    read = set()
-    for each in dis.get_instructions(code):
-        if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            read.add(each.argval)
-        elif each.opcode in _STORES and each.argval in read:
-            home = function.__globals__ if each.opname == "STORE_GLOBAL" else cells.get(each.argval)
-            if home is not None:
-                yield Updated(each.argval, f"{code.co_filename}:{code.co_firstlineno}", home)
+    homes = {name: partial(_in_cell, cell) for name, cell in cells.items()}
+    homes |= {name: partial(names.get, name) for name in code.co_names if name in names}
+    # Few functions use a value that can be watched, and reading bytecode is slow.
+    candidates = [Updated(name, _site(code), read) for name, read in homes.items()]
+    candidates = [each for each in candidates if _may_count(each.read(), saved)]
+    updated = bytecode.updated_by(code) - {*code.co_varnames} if candidates else set()
+    return (each for each in candidates if each.name in updated)
+
+
+def _may_count(value: Any, saved: live.SavedObjects) -> bool:
+    is_data = type(value) in (list, deque) or type(value).__name__ in _PLAIN_ARRAYS
+    return issubclass(type(value), int | float) or (is_data and not saved.value(value).saved)
+
+
+def _of_module(
+    name: str, root: Any, saved: live.SavedObjects, sources: Sources
+) -> Iterator[Updated]:
+    """Yield what a module that is not saved may update: a loss's running centre, say, or a queue.
+
+    Those are its persistent buffers, and the attributes that the script's own methods update.
+    """
+    waiting, of_class = [(name, root)], dict[type, dict[str, str]]()
+    for path, module in islice(waiting, _MOST_VALUES):
+        kind, own = type(module), live.own_attributes(module)
+        is_meter = any(words.words_in(each.__name__) & words.METERS for each in kind.__mro__)
+        if is_meter or saved.value(module).saved:
+            continue
+        waiting += ((f"{path}.{n}", x) for n, x in own["_modules"].items() if _is_module(x))
+        if kind not in of_class:
+            of_class[kind] = _updated_attributes(kind, sources)
+        left_out = {*own.get("_non_persistent_buffers_set", ()), *_STATISTICS}
+        buffers = own["_buffers"].keys() - left_out
+        sites = dict.fromkeys(sorted(buffers), f"in a {kind.__name__}") | of_class[kind]
+        for attribute, site in sites.items():
+            read = partial(_of_object, weakref.ref(module), attribute)
+            if _may_count(read(), saved):
+                yield Updated(f"{path}.{attribute}", site, read, name)
+
+
+def _updated_attributes(kind: type, sources: Sources) -> dict[str, str]:
+    methods = (each for base in kind.__mro__ for each in _own_methods(base, sources))
+    return {
+        name.removeprefix("self."): _site(method.__code__)
+        for method in methods
+        for name in sorted(bytecode.updated_by(method.__code__))
+        if name.startswith("self.") and method.__name__ != "__init__"
+    }
+
+
+def _is_module(value: Any) -> bool:
+    own = live.own_attributes(value)
+    return all(isinstance(own.get(name), dict) for name in ("_buffers", "_modules"))
+
+
+def _site(code: CodeType) -> str:
+    return f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def _in_cell(cell: CellType) -> Any:
+    with suppress(ValueError):  # It is empty.
+        return cell.cell_contents
+
+
+def _of_object(reference: weakref.ref[Any], name: str) -> Any:
+    return live.attribute(reference(), name)
+
+
+def _of_running(code: CodeType, name: str) -> Any:
+    """Return a variable of the frame that runs ``code``. Holding a frame would keep all alive."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    variables = variables_of(frame)
+    if name.startswith("self."):
+        return live.attribute(variables.get("self"), name.removeprefix("self."))
+    return variables.get(name, frame.f_globals.get(name))

@@ -28,6 +28,12 @@ from keepstep.torch.data.workers import is_proxy_work
 from keepstep.torch.data.wrapped import UnwrappingRegistry
 from keepstep.torch.data.wrappers import wrapper_class
 
+_TICKS_WITHOUT_LOADER = (
+    "run.tick() marks steps inside run.epochs(), and their loop is not over a DataLoader in state, "
+    "so a resume starts the interrupted epoch over. Loop over run.batches() instead, which takes "
+    "any iterable, such as a range"
+)
+
 
 class RunCursors(CursorRegistry):
     """Leads each pass to the lane of a held loader, or else to the ``LoaderRegistry``.
@@ -206,6 +212,8 @@ class RunCursors(CursorRegistry):
 
     def tick_place(self) -> Saved | None:
         if (found := self._ticking()) is None:
+            if not self._unheld.check():  # That names the loader.
+                self._context.warn(_TICKS_WITHOUT_LOADER)
             return None
         name, iterator = found
         passes = {(n, x.facts["number"]) for n, h in self._held.items() for x in h.iterators()}
