@@ -84,6 +84,8 @@ class Loop:
         """The position from which a later launch continues the loop that ``break`` last ended."""
         self._before_break: tuple[int, int] | None = None
         self._last_pass_broken = False
+        self._is_seeking = False
+        """Whether a loader is finding its place, or has failed to."""
         self._arrived: Position | None = None
         """The checkpoint's position, if the checkpoint was taken in the loop just entered."""
         self._first_step = self._last_loop_end = self.step
@@ -141,7 +143,8 @@ class Loop:
         """Whether the resumed loop of steps had no step left, and none has been taken since."""
         if self._replay is None or self.has_stepped or self._open_steps is not None:
             return False
-        return self._replay.arrived and self._replay.target.loop in ("batches", "steps")
+        was_in_loop = self._replay.target.loop in ("batches", "steps")
+        return self._replay.arrived and was_in_loop and not self._is_seeking
 
     @property
     def resumed_after_loop(self) -> bool:
@@ -220,7 +223,9 @@ class Loop:
         if at is None or at.place is None:
             source = self._cursors.open(loader, accumulate, seed, self.step, slot)
         else:
+            self._is_seeking = True
             source = self._cursors.resume(loader, accumulate, seed, at.place, slot)
+            self._is_seeking = False
             self._rng.set(at.rng)
             self._launch.between_steps()
         items = source if accumulate == 1 else iter(lambda: list(islice(source, accumulate)), [])

@@ -12,7 +12,7 @@ from tests.support import loaders as kinds
 from tests.support.exactness import bits, noise, seed_all
 from tests.support.internals.constants import tuned
 from tests.support.loaders import Logged
-from tests.support.runs import Crash, VirtualTime
+from tests.support.runs import Crash, VirtualTime, steps_in
 
 
 def batches_of(directory, loader, crash_at=None, epochs=2, make_run=Run, limit=None, **options):
@@ -190,6 +190,40 @@ def test_one_iterator_for_all_epochs_goes_on_after_the_first(tmp_path, warned):
     first = batches_of(tmp_path / "run", kinds.endless(), crash_at=2, limit=2)
     assert bits(first + batches_of(tmp_path / "run", kinds.endless(), limit=2)) == bits(whole)
     assert warned() == []
+
+
+class Restarting:
+    """Is its own iterator, and begins a pass when it is asked for one, as DeepSpeed's loader."""
+
+    def __init__(self):
+        self.batches = None
+
+    def __iter__(self):
+        self.restart()
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+    def restart(self):
+        self.batches = (batch for batch in DataLoader(range(4), shuffle=True))
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+def test_an_iterator_that_starts_over_for_each_pass_is_a_loader(tmp_path, warned, limit):
+    def launch(name, crash_at=None):
+        return batches_of(tmp_path / name, Restarting(), crash_at, epochs=3, limit=limit)
+
+    parts = [*launch("run", 3), *launch("run", 5), *launch("run", 8), *launch("run")]
+    assert bits(parts) == bits(launch("whole")) and warned() == []
+
+
+def test_a_loader_that_fails_on_a_resume_costs_no_checkpoint(tmp_path, warned):
+    batches_of(tmp_path, DataLoader(range(4), collate_fn=sum), crash_at=2, epochs=1)
+    before = steps_in(tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        batches_of(tmp_path, (1 / 0 for _ in range(4)), epochs=1)
+    assert steps_in(tmp_path) == before and not any("no step left" in x for x in warned())
 
 
 def test_reading_again_shows_progress(tmp_path, warned, caplog):

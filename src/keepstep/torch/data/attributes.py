@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 from keepstep.errors import UnstorableError
 from keepstep.objects.attributes import Attributes, Saved
 from keepstep.objects.capture import SEQUENCES, TYPE, Origins
+from keepstep.objects.kinds import SCALARS
 from keepstep.torch.copy import devices
 from keepstep.torch.data.search import is_loader, parts_of
 from keepstep.torch.data.wrappers import wrapper_class
@@ -29,7 +30,6 @@ from keepstep.torch.state.objects import content_hash
 
 _SHARED = ".value"
 """Follows the name of a ``multiprocessing.Value``. It is stored in checkpoints."""
-_SCALARS = {int, float, bool, str, type(None)}
 _MISSING = object()
 _SMALL = 256
 
@@ -152,7 +152,7 @@ class PartAttributes(Attributes):
             (path, name): before
             for path in values
             for name in values[path]
-            if type(before := self._first_atom(path, name)) in _SCALARS
+            if type(before := self._first_atom(path, name)) in SCALARS
         }
         by_rank = [path for path in values if _has_place(self._holders[path].owner)]
         facts = {"dropped": self._dropped, "first": first, "by_rank": by_rank}
@@ -310,7 +310,7 @@ def _has_rng(data: Any) -> bool:
 
 
 def _same(a: Any, b: Any) -> bool:
-    if a is _MISSING or b is _MISSING or type(a) in _SCALARS or type(b) in _SCALARS:
+    if a is _MISSING or b is _MISSING or type(a) in SCALARS or type(b) in SCALARS:
         return bool(type(a) is type(b) and a == b)
     return content_hash(a) == content_hash(b)
 
@@ -320,7 +320,7 @@ def _copied(data: Any) -> Any:
     if type(data) is dict:
         return {key: _copied(value) for key, value in data.items()}
     if type(data) is list:
-        return list(data) if set(map(type, data)) <= _SCALARS else list(map(_copied, data))
+        return list(data) if set(map(type, data)) <= SCALARS else list(map(_copied, data))
     if isinstance(data, torch.Tensor):
         return devices.moved(data.detach().clone(), devices.device_of(data))
     return data.copy() if isinstance(data, np.ndarray | bytearray) else data

@@ -28,7 +28,7 @@ from keepstep.torch.data.observer import LoaderObserver, LoopProgress
 from keepstep.torch.data.partition import Partition
 from keepstep.torch.data.parts import Snapshot
 from keepstep.torch.data.reshard import Remainder, differently_seeded, plan_remainder, reseeded
-from keepstep.torch.data.search import is_loader, restores_itself
+from keepstep.torch.data.search import is_loader, is_one_shot, restores_itself
 from keepstep.torch.data.streams import is_library_stream
 from keepstep.torch.rng import TorchRngSet
 
@@ -327,7 +327,7 @@ def _kind_for(loader: Any, seed: int | None) -> type[LoaderCursor]:
     """Return the fastest class of cursor that can resume ``loader``."""
     if restores_itself(loader) and seed is None:
         return StatefulCursor
-    if isinstance(loader, Iterator):
+    if is_one_shot(loader):
         return IteratorCursor
     if not is_plain(loader):
         return BareStreamCursor if is_library_stream(loader) else LoaderCursor

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from keepstep.objects.kinds import is_stateful
+from keepstep.objects.kinds import SCALARS, is_stateful
 from keepstep.torch import rng
 from keepstep.torch.copy import devices
 from keepstep.torch.copy.devices import Devices
@@ -30,7 +30,6 @@ from keepstep.torch.state.tensors import is_dense
 Values = dict[tuple[str, str, Any], Any]
 """Saved values, by kind (generator, attribute, device or state), holder's path, and name."""
 
-_SCALARS = {int, float, bool, str, type(None)}
 _MAX_ELEMENTS = 1 << 21
 Key = tuple[str, str]
 """The path of a holder (a sampler, a dataset or the loader), and the name of its attribute."""
@@ -106,7 +105,7 @@ class SamplerState:
             for key, value in self._start.items()
             if key[0] != "attribute"
             or key in self._moving
-            or (key[1] in stateful and type(value) in _SCALARS)
+            or (key[1] in stateful and type(value) in SCALARS)
         }
 
     def now(self, *, with_dataset: bool = False) -> Values:
@@ -256,17 +255,17 @@ def _is_array(value: Any) -> bool:
 
 def _size(value: Any, depth: int) -> float:
     """Return how many numbers ``value`` holds, or infinity if it cannot be an order of samples."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return 1
     if isinstance(value, np.ndarray):
         return value.size if value.ndim <= 1 and value.dtype.kind in "biuf" else np.inf
     if isinstance(value, torch.Tensor):
         return value.numel() if is_dense(value) and value.dim() <= 1 and value.is_cpu else np.inf
-    if type(value) is dict and set(map(type, value)) <= _SCALARS:
+    if type(value) is dict and set(map(type, value)) <= SCALARS:
         value = list(value.values())
     if type(value) not in (list, tuple) or not depth or len(value) > _MAX_ELEMENTS:
         return np.inf
-    if set(map(type, value)) <= _SCALARS:
+    if set(map(type, value)) <= SCALARS:
         return len(value)
     total = 0.0
     for member in value:
@@ -277,7 +276,7 @@ def _size(value: Any, depth: int) -> float:
 
 
 def _copy(value: Any) -> Any:
-    if type(value) is list and set(map(type, value)) <= _SCALARS:
+    if type(value) is list and set(map(type, value)) <= SCALARS:
         return list(value)
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
@@ -285,7 +284,7 @@ def _copy(value: Any) -> Any:
 
 
 def _same(a: Any, b: Any) -> bool:
-    if type(a) in _SCALARS or type(b) in _SCALARS:
+    if type(a) in SCALARS or type(b) in SCALARS:
         return bool(type(a) is type(b) and a == b)
     return content_hash(a) == content_hash(b)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from keepstep.loop.script import live
+from keepstep.loop.script import bytecode, live
 from keepstep.objects.kinds import is_stateful
 from keepstep.torch.rng import is_generator
 
@@ -69,6 +70,21 @@ def restores_itself(value: Any) -> bool:
 def is_loader(value: Any) -> bool:
     """Return whether ``value`` is a DataLoader, and does not merely pass for one."""
     return issubclass(type(value), DataLoader)
+
+
+def is_one_shot(value: Any) -> bool:
+    """Return whether ``value`` is an iterator, and none whose ``__iter__`` begins a new pass."""
+    if not isinstance(value, Iterator):
+        return False
+    kind = type(value)
+    if not inspect.isfunction(method := kind.__iter__) or inspect.isgeneratorfunction(method):
+        return True
+    uses = (x for x in bytecode.accesses(method.__code__) if x.name.startswith("self."))
+    return not any(
+        each.how == bytecode.STORE or inspect.isfunction(getattr(kind, name, None))
+        for each in uses
+        if (name := each.name.removeprefix("self.")) != "__next__"
+    )
 
 
 def is_progress_bar(value: Any) -> bool:
