@@ -1,11 +1,14 @@
 """Loops of Accelerate and Fabric inside a Run, and the folders of ``save_state``."""
 
+import json
+
 import pytest
 import torch
 from accelerate import Accelerator
 from lightning.fabric import Fabric
+from safetensors.torch import save_file
 
-from keepstep import Every
+from keepstep import Every, KeepstepError
 from keepstep.torch import Run, load, save
 from tests.support import launchers
 from tests.support.commands import keepstep
@@ -75,6 +78,46 @@ def test_init_from_opens_the_folder_of_save_state(tmp_path, given):
     assert warning.count("\n") == 1 and "the data position" in warning
     assert {"model", "optimizer", "scheduler", "scaler"} <= load(folder).keys()
     assert "Accelerate" in keepstep("show", folder).out
+
+
+class Averages:
+    """Has the attributes of diffusers' ``EMAModel``, and like it a default for each key."""
+
+    def __init__(self, net):
+        self.shadow_params = [torch.zeros_like(each) for each in net.parameters()]
+        self.optimization_step = 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update({key: state.get(key, value) for key, value in vars(self).items()})
+
+
+def write_as_diffusers(folder):
+    """Return the model and its average, which hooks of ``save_state`` put in a folder each."""
+    nets = {"unet": torch.nn.Linear(2, 2), "unet_ema": torch.nn.Linear(2, 2)}
+    for name, config in [("unet", {}), ("unet_ema", {"optimization_step": 7, "width": 2})]:
+        (folder / name).mkdir(parents=True)
+        save_file(nets[name].state_dict(), folder / name / "diffusion_pytorch_model.safetensors")
+        (folder / name / "config.json").write_text(json.dumps(config))
+    torch.save({"torch_manual_seed": torch.get_rng_state()}, folder / "random_states_0.pkl")
+    return nets.values()
+
+
+@pytest.mark.parametrize("name", ["ema", "unet_ema"])
+def test_init_from_restores_an_average_that_diffusers_has_saved_as_a_model(tmp_path, name):
+    unet, average = write_as_diffusers(tmp_path / "checkpoint-7")
+    ema = Averages(model := torch.nn.Linear(2, 2))
+    with Run(tmp_path / "run", {"model": model, name: ema}, init_from=tmp_path / "checkpoint-7"):
+        assert bits([model, ema.shadow_params]) == bits([unet, list(average.parameters())])
+        assert ema.optimization_step == 7
+
+
+def test_an_object_that_takes_nothing_from_its_entry_is_an_error(tmp_path):
+    write_as_diffusers(tmp_path)
+    with pytest.raises(KeepstepError, match="takes nothing from this entry"):
+        load(tmp_path, {"unet_ema": Averages(torch.nn.Linear(3, 3))})
 
 
 def save_and_load(rank):

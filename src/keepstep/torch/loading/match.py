@@ -20,7 +20,7 @@ from keepstep.interop.mismatch import listed
 from keepstep.interop.prefixes import unwrapped
 from keepstep.interop.roles import as_entry, core_name, look_up, networks_in, role_of
 from keepstep.torch.loading.restore import make_plans
-from keepstep.torch.stacks import modules
+from keepstep.torch.stacks import averages, modules
 from keepstep.torch.stacks.progress import Progress
 from keepstep.torch.state.objects import State, kind_of, state_dict_has_effects
 
@@ -57,6 +57,8 @@ def match(source: Source, state: State, names: Names) -> Match:
     for name, label in names.items():
         matcher.take_as_told(name, label)
     if isinstance(source, ForeignCheckpoint):
+        for name, live in state.items():
+            matcher.take_converted(name, averages.entries_for(live, source, state))
         matcher.take_by_name()
         matcher.take_by_structure()
     else:
@@ -129,6 +131,14 @@ class _Matcher:
                 f"names[{name!r}] is {label!r}, but {self._source.where} has no such entry. "
                 f"It holds {listed([*self._objects, *self._networks], 20)}"
             )
+
+    def take_converted(self, name: str, entries: Mapping[str, ObjectEntry]) -> None:
+        """Take the one of ``entries`` that is meant. They are in a form that the object loads."""
+        labels = [name] if name in entries else [*entries.keys() - self._origins.values()]
+        if name in self.unmatched and len(labels) == 1:
+            self.take(name, labels[0])
+        if (label := self._origins.get(name, "")) in entries:
+            self._known[label] = entries[label]
 
     def take_by_name(self) -> None:
         for name in list(self.unmatched):

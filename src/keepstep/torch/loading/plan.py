@@ -21,9 +21,10 @@ from keepstep.format.encode import Node
 from keepstep.format.manifest import ObjectEntry
 from keepstep.format.source import Source, digests
 from keepstep.format.trees import FORMS, Form, form_of, tag_of, with_members
+from keepstep.interop.foreign.checkpoint import ForeignCheckpoint
 from keepstep.interop.mismatch import Difference, compare
 from keepstep.interop.roles import ADAPTER, OPTIMIZER, role_of
-from keepstep.objects.plain import load_own_state, without_objects
+from keepstep.objects.plain import load_own_state, own_state, without_objects
 from keepstep.objects.rng import set_state
 from keepstep.torch import private, rng
 from keepstep.torch.copy import cuda, devices, to_gpu
@@ -41,6 +42,7 @@ from keepstep.torch.state.objects import (
     State,
     addresses_in,
     addresses_of,
+    content_hash,
     kind_of,
     state_dict_has_effects,
     type_of,
@@ -302,6 +304,8 @@ def _object(stored: Source, name: str, tree: Node, live: Any, context: PlanConte
         backup = copy.deepcopy(current)
         try:
             load_state(_on_devices_of(current, state))
+            if is_alien and content_hash(own_state(live, KINDS)) == content_hash(backup):
+                return [Difference(name, "its load_state_dict takes nothing from this entry")]
         except Exception as error:
             return [Difference(name, f"its load_state_dict raised {error!r}"[:300])]
         finally:
@@ -310,7 +314,15 @@ def _object(stored: Source, name: str, tree: Node, live: Any, context: PlanConte
         return []
 
     is_alike = _looks_alike(stored, tree, current)
+    # Loading code that has a default for each key accepts any other program's dict.
+    is_foreign = isinstance(getattr(stored, "source", stored), ForeignCheckpoint)
+    is_alien = is_foreign and _shares_no_key(tree, current)
     return Plan(tree, load, trial=None if is_alike else trial, specs=found)
+
+
+def _shares_no_key(tree: Node, live: Any) -> bool:
+    saved = members(tree)
+    return bool(saved and isinstance(live, Mapping) and live and live.keys().isdisjoint(saved))
 
 
 def _looks_alike(stored: Source, tree: Node, live: Any) -> bool:
