@@ -124,7 +124,8 @@ def _masks_seen(directory, mode, function, kill):
     ("mode", "function"),
     [
         ("PYNATIVE", "dropout1d"),
-        *(pytest.param("GRAPH", each, marks=long) for each in ("dropout1d", "dropout")),
+        pytest.param("PYNATIVE", "operator", marks=long),
+        *(pytest.param("GRAPH", each, marks=long) for each in ("dropout1d", "dropout", "operator")),
     ],
 )
 def test_no_mask_of_a_function_comes_twice(tmp_path, mode, function):

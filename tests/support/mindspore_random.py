@@ -171,12 +171,17 @@ def train(
     return dict(weights=jobs.weights(model), steps=steps, reads=Images.reads)
 
 
+def inline_operator(x, rate):
+    return ops.Dropout2D(keep_prob=1 - rate)(x.expand_dims(-1))[0]
+
+
 class Masked(nn.Cell):
     """Its loss tells which of 20 elements a dropout function has kept."""
 
     def __init__(self, function):
         super().__init__()
-        self.function, self.weight = getattr(ops, function), ms.Parameter(ms.Tensor(0.0))
+        self.function = inline_operator if function == "operator" else getattr(ops, function)
+        self.weight = ms.Parameter(ms.Tensor(0.0))
         self.powers = ms.Tensor(2.0 ** np.arange(20, dtype=np.float32).reshape(1, 20, 1))
 
     def construct(self, x, y):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from mindspore import Tensor
+from mindspore import Tensor, ops
 from mindspore.common.seed import _KERNEL_SEED
 from mindspore.communication import get_rank
 from mindspore.ops.function import nn_func
@@ -68,15 +68,20 @@ def set_operator_seeds(seeds: Mapping[tuple[str, int], int]) -> None:
 
 @contextmanager
 def channel_operators_from(make: Callable[[float], Any]) -> Iterator[None]:
-    """Have ``ops.dropout1d``, ``2d`` and ``3d`` get their operator from ``make(keep_prob)``."""
+    """Have each new operator for dropout of channels come from ``make(keep_prob)``.
+
+    ``ops.dropout1d``, ``2d`` and ``3d`` make one at each call, and so may a ``construct``.
+    """
     # The compiler looks a module up by its name, so a copy of it would not do.
-    names = vars(nn_func.NN_OPS)
-    originals = {name: names[name] for name in ("Dropout2D", "Dropout3D")}
-    names.update(dict.fromkeys(originals, make))
+    homes = [vars(each) for each in (nn_func.NN_OPS, ops, ops.operations)]
+    originals = {name: homes[0][name] for name in ("Dropout2D", "Dropout3D")}
+    for names in homes:
+        names.update(dict.fromkeys(originals, make))
     try:
         yield
     finally:
-        names.update(originals)
+        for names in homes:
+            names.update(originals)
 
 
 def send_breakpoints_to(callback: Any, directory: str, prefix: str) -> None:

@@ -1,7 +1,8 @@
 """Masks for ``nn.Dropout1d``, and for the functions ``ops.dropout1d``, ``2d`` and ``3d``.
 
-These make a new operator at each call, which has no seed to move on a resume. So each gets masks
-that follow from the step, and from its place among such calls in that step.
+These make a new operator at each call, as ``ops.Dropout2D(p)(x)`` in a ``construct`` does. It has
+no seed to move on a resume. So each gets masks that follow from the step, and from its place among
+such calls in that step.
 """
 
 from __future__ import annotations
@@ -35,7 +36,12 @@ class ChannelFunctions:
             return self._next(keep_prob)
 
         # In a graph, this runs as each call is compiled.
-        return private.channel_operators_from(ops.constexpr(make, reuse_result=False))
+        constant = ops.constexpr(make, reuse_result=False)
+
+        def operator(keep_prob: float = 0.5) -> Any:  # There, a constexpr takes no keyword.
+            return constant(keep_prob)
+
+        return private.channel_operators_from(operator)
 
     def begin_step(self) -> None:
         self._calls = 0
@@ -48,7 +54,7 @@ class ChannelFunctions:
             seeds = mindspore.get_seed() or 0, zlib.crc32(f"function {self._calls}".encode())
             masks = Masks(keep_prob, seeds, axes=2)
             masks.graph_runs = self._steps_done
-            self._made[key] = Dropout(masks, gives_mask=False)
+            self._made[key] = Dropout(masks)
         return self._made[key]
 
 
@@ -60,4 +66,5 @@ class _Constant(mindspore.nn.Cell):  # type: ignore[misc,unused-ignore]
         self.keeps = keep_prob > 0
 
     def construct(self, x: Any) -> Any:
-        return (x if self.keeps else ops.zeros_like(x)), x
+        mask = ops.ones_like(x) if self.keeps else ops.zeros_like(x)
+        return x * mask, mask
