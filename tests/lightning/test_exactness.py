@@ -1,9 +1,12 @@
 import pytest
 
+from keepstep import checkpoints
+from keepstep.rundir.reader import CheckpointReader
+from keepstep.storage import open_storage
 from tests.support import lightning_scripts as scripts
 from tests.support.lightning_scripts import fit
 from tests.support.sweeps import quick_only
-from tests.support.trainers import assert_exact
+from tests.support.trainers import InProcess, assert_exact
 
 CASES = {
     "plain": dict(stride=1),
@@ -26,6 +29,7 @@ CASES = {
     "a plateau scheduler": dict(net=scripts.Plateau, val_check_interval=4, max_epochs=3),
     "hooks that change the state": dict(net=scripts.BusyHooks),
     "manual optimization": dict(net=scripts.Manual, stride=2),
+    "gradients that are carried over": dict(net=scripts.NeverZeroes, stride=1, max_steps=8),
     "a step that pulls its batches": dict(net=scripts.PullsBatches, stride=2),
     "early stopping": dict(callbacks=["stopping"], max_epochs=20, val_check_interval=4),
     "weight averaging": dict(callbacks=["ema"]),
@@ -47,3 +51,11 @@ QUICK = (
 @pytest.mark.parametrize("case", quick_only(CASES, *QUICK))
 def test_a_killed_fit_ends_as_one_without_keepstep(tmp_path, case):
     assert_exact(fit, tmp_path, **{"stride": 3, **CASES[case]})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("net", "stored"), [(scripts.Net, False), (scripts.NeverZeroes, True)])
+def test_a_first_step_stores_its_gradients_only_if_nothing_clears_them(tmp_path, net, stored):
+    fit(InProcess(tmp_path), net=net, stop_at=1)
+    tensors = CheckpointReader(open_storage(checkpoints(tmp_path)[0].path), "").manifest.tensors
+    assert any("pending" in name for name in tensors) == stored

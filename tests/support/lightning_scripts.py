@@ -127,6 +127,15 @@ class Manual(Net):
         return [torch.optim.Adam(part.parameters()) for part in (self.head, self.backbone)]
 
 
+class NeverZeroes(Manual):
+    """Each update uses the sum of all gradients so far."""
+
+    def training_step(self, batch, index):
+        self.manual_backward(Net.training_step(self, batch, index))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+
 class PullsBatches(Net):
     def training_step(self, dataloader_iter):
         return super().training_step([next(dataloader_iter)[0] for _ in range(2)], 0)

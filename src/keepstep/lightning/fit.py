@@ -242,6 +242,7 @@ class Fit(Patches):
             self._builtin.restore_lottery(self._session.saved.get("lottery", []))
             self._per_rank.restore(self._session)
             self._loaders.resume(self._mid_epoch, has_work=not self._ended)
+        self._per_rank.begin_steps()
         self._metrics_before = self._internals.metrics
         self._session.start_at(self._where(), has_work=not self._ended)
 

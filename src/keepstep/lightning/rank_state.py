@@ -49,12 +49,18 @@ class RankState:
             gradients.applied(optimizer, steps_done())
 
         closing.callback(register_optimizer_step_post_hook(stepped).remove)
+        closing.enter_context(gradients.watching(steps_done))
+
+    def begin_steps(self) -> None:
+        """Forget that Lightning has cleared the gradients, as it does only before the loop."""
+        self._gradients.begin_loop()
 
     def export(self, steps_done: int, accumulating: bool, is_gathered: bool) -> dict[str, Any]:
         return {
             "switches": self._train_flags.export(),
             # Gradients that were used more than a step ago count as still to be applied.
             "gradients": self._gradients.export(steps_done + 2 * accumulating),
+            "carried": self._gradients.carried(),
             "logs": self._internals.export_logs(),
             "metrics": {name: metric_state(metric) for name, metric in self._metrics()},
             "replica": ddp.export(self._module, self._trainer.model, is_gathered),
@@ -70,6 +76,7 @@ class RankState:
                 session.warn_inexact("the gradients that were still being accumulated are dropped")
             each["pending"] = {}
         restore_gradients(state_of(self._trainer), saved["gradients"])
+        self._gradients.expect(saved.get("carried", {}))
         self._internals.restore_logs(saved["logs"])
         for name, metric in self._metrics():
             for key, value in saved["metrics"].get(name, {}).items():
