@@ -101,14 +101,32 @@ def trainer(script, device, folder):
     assert len(trainers.steps_of(launches)) <= len(steps) + len(KILLS)
 
 
+_OF_LIGHTNING = {
+    "ModelParallelStrategy": None,
+    "FSDPStrategy": "fsdp",
+    "DeepSpeedStrategy": "deepspeed_stage_2",
+}
+_OF_TRANSFORMERS = {
+    "from_pretrained": "fsdp2",
+    "tensor parallelism": "tensor",
+    "Accelerate's plugin": "plugin",
+    "FSDP1": "fsdp1",
+    "ZeRO": "zero",
+}
+
 # The slowest come first, as several run at once.
 CHECKS = {
     "torch.compile": partial(single, scripts.compiled),
     "Transformers": partial(trainer, transformers_script),
     "Lightning": partial(trainer, lightning_script),
-    "Lightning, two ranks under ModelParallelStrategy": partial(strategies.check, None),
-    "Lightning, two ranks under FSDPStrategy": partial(strategies.check, "fsdp"),
-    "Lightning, two ranks under DeepSpeedStrategy": partial(strategies.check, "deepspeed_stage_2"),
+    **{
+        f"Lightning, sharded by {name}": partial(strategies.of_lightning, strategy)
+        for name, strategy in _OF_LIGHTNING.items()
+    },
+    **{
+        f"Transformers, sharded by {name}": partial(strategies.of_transformers, strategy)
+        for name, strategy in _OF_TRANSFORMERS.items()
+    },
     "DDP": partial(job, "ddp"),
     "DDP, two ranks over gloo": partial(job, "ddp", backend="gloo"),
     "FSDP2": partial(job, "fsdp"),

@@ -13,13 +13,13 @@ from tests.gpu import __main__ as command
 from tests.gpu.checks import CHECKS, NotPossible
 
 SERVERS = {"Lightning": "trainers", "Transformers": "trainers", "DDP": "jobs", "FSDP2": "jobs"}
-REPEATS = ("two ranks over gloo", "another GPU", "Strategy")
+REPEATS = ("two ranks over gloo", "another GPU", "sharded by")
 """On the CPU these do what another check does."""
 
 
 def with_marks(name):
     marks = [pytest.mark.xdist_group(group) for key, group in SERVERS.items() if key in name]
-    return pytest.param(name, marks=marks + [pytest.mark.long] * name.endswith(REPEATS))
+    return pytest.param(name, marks=marks + [pytest.mark.long] * any(x in name for x in REPEATS))
 
 
 @pytest.mark.parametrize("name", list(map(with_marks, CHECKS)))

@@ -9,7 +9,7 @@ import torch
 import transformers
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import distributed, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -69,30 +69,35 @@ class Average(transformers.TrainerCallback):
             self.average[name].lerp_(parameter.detach(), 0.1)
 
 
-def train(job, base, how="fsdp2", lora=False, averages=False, **options):
+def train(job, base, how="fsdp2", lora=False, averages=False, device="cpu", **options):
     transformers.logging.disable_progress_bar()
     loading, how = {}, how if job.ranks > 1 else "alone"
+    backend, options["use_cpu"] = ("gloo", True) if device == "cpu" else ("nccl", False)
     if how in ("fsdp2", "tensor"):
         from transformers.distributed import DistributedConfig
 
         size = {"fsdp_size" if how == "fsdp2" else "tp_size": job.ranks}
-        distributed.init_process_group("gloo")
+        distributed.init_process_group(backend)
         loading["distributed_config"] = DistributedConfig(**size)
     elif how in ("plugin", "fsdp1"):
         version = 2 if how == "plugin" else 1
         options |= dict(fsdp=True, fsdp_config=dict(version=version, sync_module_states=False))
-    options |= dict(ddp_backend="gloo") if job.ranks > 1 else {}
+    options |= dict(ddp_backend=backend) if job.ranks > 1 else {}
     model = transformers.AutoModelForCausalLM.from_pretrained(base, **loading)
     if lora:
         import peft
 
         torch.manual_seed(0)
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2))
-    with accelerate_as_on_gpus() if how in ("plugin", "fsdp1", "tensor") else ExitStack():
+    needs_gpus = how in ("plugin", "fsdp1", "tensor") and device == "cpu"
+    with accelerate_as_on_gpus() if needs_gpus else ExitStack():
         trainer = transformers_scripts.make_trainer(job, model=model, **options)
         trainer.add_callback(average := Average() if averages else transformers.TrainerCallback())
         trainer.train()
     losses = [(x["step"], x.get("loss"), x.get("eval_loss")) for x in trainer.state.log_history]
+    if how == "fsdp1":  # It flattens the parameters, and has no DTensors.
+        assert isinstance(trainer.model, FullyShardedDataParallel)
+        return {"shards": list(trainer.model.parameters()), "logs": losses, "noise": noise()}
     result = outcome(job, trainer.model, trainer.optimizer, how != "ddp")
     return result | {"logs": losses, "average": whole(getattr(average, "average", None))}
 

@@ -23,7 +23,7 @@ SERVER = processes.Server(
     *("tests.support.lightning_scripts", "tests.support.transformers_scripts", "peft", "datasets"),
     *("tests.support.sharded_scripts", "transformers.models.llama.modeling_llama"),
     # The frameworks import these only once they train, which would be in each launch.
-    *("omegaconf", "torchdata.stateful_dataloader"),
+    *("omegaconf", "torchdata.stateful_dataloader", "tests.support.quiet_deepspeed"),
 )
 ON_SERVER = pytest.mark.xdist_group("trainers")
 """For a test that uses ``SERVER``, outside the two frameworks' own folders."""
@@ -149,7 +149,7 @@ def assert_exact_in_shards(script, directory, ends=None, ranks=2, **options):
     most = len(steps_of(plain[:1])) + len(ends) * options.get("accumulate", 1)
     assert len(repeated + steps_of(last[:1])) <= most
     files = [each.name for each in checkpoints(directory)[-1].path.iterdir()]
-    assert all(f"model.rank-{rank}.safetensors" in files for rank in range(ranks)), files
+    assert all(f"optimizer.rank-{rank}.safetensors" in files for rank in range(ranks)), files
     return expected
 
 

@@ -241,7 +241,7 @@ def test_attaching_again_replaces_the_directory(tmp_path):
 
 def test_what_cannot_be_served_is_refused_by_name(tmp_path):
     trainer = scripts.make_trainer(InProcess())
-    for kind, name in [(DistributedType.XLA, "XLA"), (DistributedType.DEEPSPEED, "DeepSpeed")]:
+    for kind, name in [(DistributedType.XLA, "XLA"), (DistributedType.MEGATRON_LM, "MEGATRON_LM")]:
         # These cannot be set up without their hardware.
         in_use = mock.patch.object(type(trainer.accelerator), "distributed_type", kind)
         with in_use, pytest.raises(KeepstepError, match=f"does not support {name}"):

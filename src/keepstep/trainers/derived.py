@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from keepstep.objects.attributes import MAX_VALUES
 from keepstep.objects.capture import SEQUENCES, items_of
 from keepstep.torch.dtensor import local
+from keepstep.torch.stacks.private import zero
 from keepstep.torch.state.tensors import is_dense
 from keepstep.trainers.kinds import TrainerKinds
 
@@ -60,6 +61,8 @@ class WeightReads(TorchFunctionMode):
         return result
 
     def is_derived(self, tensor: Any) -> bool:
+        if isinstance(tensor, torch.nn.Parameter) and zero.is_partitioned(tensor):
+            return True  # ZeRO gives it new storage each time that it is gathered.
         return is_dense(held := local(tensor)) and held.untyped_storage() in self._storages
 
     def attributes(self, owners: Iterable[Any], others: Callable[[Any], bool]) -> list[Any]:

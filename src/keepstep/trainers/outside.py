@@ -21,6 +21,8 @@ from keepstep.objects.capture import items_of
 from keepstep.torch import private
 from keepstep.torch.copy.host import bytes_of, evenly_sampled, is_freed, is_packed
 from keepstep.torch.dtensor import ShardSpec, is_sharded, local, reshard
+from keepstep.torch.stacks import layouts
+from keepstep.torch.stacks.private import zero
 from keepstep.torch.state.objects import State, addresses_of
 from keepstep.torch.state.optimizers import parameters_of
 from keepstep.torch.state.tensors import is_dense
@@ -83,7 +85,8 @@ class OutsideWeights:
         """
         weights: dict[Any, list[torch.Tensor]] = defaultdict(list)
         for parameter in (each for each in model.parameters() if is_dense(local(each))):
-            weights[parameter.shape].append(parameter)
+            shape = zero.part_of(parameter).shape if zero.is_partitioned(parameter) else None
+            weights[parameter.shape if shape is None else shape].append(parameter)
         self._earlier, self._groups, self.modules = self._groups, {}, {}
         self._weights, seen = weights, set[int]()
         for at, owner in owners:
@@ -199,7 +202,9 @@ def restore_parameters(objects: State, saved: Mapping[str, Mapping[int, Any]]) -
 def _outside_parameters(objects: State) -> Iterator[tuple[str, Optimizer, dict[int, Any]]]:
     inside = set(map(id, private.named_parameters(objects["model"], "").values()))
     for name, optimizer in objects.items():
-        held = enumerate(parameters_of(optimizer)) if isinstance(optimizer, Optimizer) else ()
+        # A partitioned optimizer steps flat copies of the model's own parameters.
+        is_plain = isinstance(optimizer, Optimizer) and not layouts.is_partitioned(optimizer)
+        held = enumerate(parameters_of(optimizer)) if is_plain else ()
         if found := {index: p for index, p in held if id(p) not in inside and is_dense(p)}:
             yield name, optimizer, found
 

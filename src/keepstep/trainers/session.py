@@ -341,7 +341,7 @@ class Session(ExitStack, TorchFrontend):
             self.warn_inexact(change)
 
     def _environment(self) -> dict[str, Any]:
-        mesh = shards.mesh_of(self._adapter.model()) if self._adapter.is_sharded else None
+        mesh = shards.layout_of(self._adapter.model()) if self._adapter.is_sharded else None
         of_job = {"the number of ranks": self.ranks.size, _MESH: mesh or "none"}
         return environment(self.rng.devices) | of_job
 

@@ -10,6 +10,7 @@ from keepstep.format.decode import leaf_names
 from keepstep.rundir.reader import CheckpointReader
 from keepstep.torch import dtensor
 from keepstep.torch.dtensor import ShardSpec
+from keepstep.torch.stacks import deepspeed
 
 
 def mesh_of(model: torch.nn.Module) -> str | None:
@@ -18,6 +19,13 @@ def mesh_of(model: torch.nn.Module) -> str | None:
     meshes = (ShardSpec.of(each).mesh for each in model.parameters() if dtensor.is_sharded(each))
     found = {f"{mesh.mesh_dim_names or ''} {list(mesh.shape)}".strip() for mesh in set(meshes)}
     return ", ".join(sorted(found)) or None
+
+
+def layout_of(model: torch.nn.Module) -> str | None:
+    """Describe all that decides which shards a rank holds. ZeRO has no mesh, but has a stage."""
+    for engine in deepspeed.around([model]):
+        return f"ZeRO stage {int(engine.zero_optimization_stage())} [{engine.world_size}]"
+    return mesh_of(model)
 
 
 def verify_share(stored: CheckpointReader, rank: int, size: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from keepstep._arguments import argument_error
@@ -73,8 +74,10 @@ def attach(
 
 
 def _is_the_trainers(checkpoint: ForeignCheckpoint) -> bool:
-    files = ("trainer_state.json", "scheduler.pt")
-    return all(os.path.isfile(os.path.join(checkpoint.where, name)) for name in files)
+    """Whether the Trainer can resume from it. DeepSpeed may keep the scheduler in its own files."""
+    folder = Path(checkpoint.where)
+    has_scheduler = (folder / "scheduler.pt").is_file() or any(folder.glob("global_step*"))
+    return has_scheduler and (folder / "trainer_state.json").is_file()
 
 
 class _Train:

@@ -14,6 +14,7 @@ from typing import Any
 from keepstep._log import warn_for_all
 from keepstep.policy.retention import Best
 from keepstep.torch.pretrained import recipe_of, without_secrets
+from keepstep.torch.stacks import modules
 from keepstep.transformers.state import changes_embeddings, has_adapters, plain_model
 
 FRAMEWORK = "transformers"
@@ -74,12 +75,12 @@ def _with_adapters(model: Any) -> dict[str, Any]:
         try:
             # These are the model's own tensors under other names, and so take no more space.
             state = get_peft_model_state_dict(
-                model, adapter_name=adapter, save_embedding_layers=too
+                model, modules.state_dict(model), adapter, save_embedding_layers=too
             )
             settings = config.to_dict() | {"inference_mode": True}
         finally:  # For AdaLoRA, PEFT has rewritten the config to match those names.
             vars(config).update(before)
-        named = {prefix + key: tensor.detach() for key, tensor in state.items()}
+        named = {prefix + key: tensor for key, tensor in state.items()}
         files[f"{folder}adapter_model.safetensors"] = named
         texts[f"{folder}adapter_config.json"] = json.dumps(settings, indent=2, default=_as_json)
     return {"texts": without_secrets(texts), "adapters": files}

@@ -18,6 +18,10 @@ from torch.nn.parameter import is_lazy
 
 from keepstep.objects.kinds import is_stateful
 from keepstep.torch import dtensor
+from keepstep.torch.stacks import deepspeed
+from keepstep.torch.stacks.expand import expand
+from keepstep.torch.stacks.private import zero
+from keepstep.torch.stacks.wrappers import bare
 from keepstep.torch.state import optimizers
 from keepstep.torch.state.kinds import KINDS
 from keepstep.torch.state.objects import content_hash
@@ -45,13 +49,14 @@ def plain_model(trainer: Any) -> Any:
 
 def state_of(trainer: Any) -> dict[str, Any]:
     """Return the objects that a checkpoint holds, as a ``Run`` would be given them."""
-    model, optimizer = plain_model(trainer), _plain_optimizer(trainer)
+    model, optimizer = plain_model(trainer), bare(trainer.optimizer)
     state = {
         "model": _without_base(model, optimizer) if has_adapters(model) else model,
         "optimizer": optimizer,
-        "scheduler": trainer.lr_scheduler,
+        "scheduler": bare(trainer.lr_scheduler),
         "scaler": getattr(trainer.accelerator, "scaler", None),
     }
+    state |= {name: x for name, x in _of_engine(trainer).items() if state.get(name) is None}
     for index, callback in enumerate(filter(is_stateful, trainer.callback_handler.callbacks)):
         state[f"callback_{index}"] = callback
     return {name: value for name, value in state.items() if is_stateful(value)}
@@ -63,8 +68,8 @@ def objects_of(trainer: Any) -> dict[str, Any]:
         "model": (model := plain_model(trainer)),
         "config": getattr(model, "config", None),
         "generation config": getattr(model, "generation_config", None),
-        "optimizer": _plain_optimizer(trainer),
-        "scheduler": trainer.lr_scheduler,
+        "optimizer": bare(trainer.optimizer),
+        "scheduler": bare(trainer.lr_scheduler),
         "trainer": trainer,
         "loss": trainer.compute_loss_func,
         **by_class("callback", trainer.callback_handler.callbacks),
@@ -72,11 +77,12 @@ def objects_of(trainer: Any) -> dict[str, Any]:
     return {name: x for name, x in found.items() if x is not None and not KINDS.is_code(x)}
 
 
-def _plain_optimizer(trainer: Any) -> Any:
-    optimizer = trainer.optimizer
-    while type(optimizer).__name__ == "AcceleratedOptimizer":
-        optimizer = optimizer.optimizer
-    return optimizer
+def _of_engine(trainer: Any) -> dict[str, Any]:
+    """Return what DeepSpeed's engine holds, if there is one. Raise if it cannot be resumed."""
+    if not deepspeed.is_engine(engine := trainer.model_wrapped):
+        return {}
+    deepspeed.check(engine, "the Trainer's model")
+    return expand({"model": engine})
 
 
 def regularisation(model: Any) -> dict[str, Any]:
@@ -109,8 +115,11 @@ def sample_of_base(trainer: Any) -> str | None:
     if not has_adapters(model):
         return None
     saved = set(map(id, state_of(trainer)["model"].parameters()))
-    frozen = [p for p in model.parameters() if id(p) not in saved and not (is_lazy(p) or p.is_meta)]
-    plain = (x for x in (dtensor.local(p.data) for p in frozen) if type(x) is torch.Tensor)
+    frozen = (p for p in model.parameters() if id(p) not in saved and not (is_lazy(p) or p.is_meta))
+    held = (
+        zero.part_of(p).held if zero.is_partitioned(p) else dtensor.local(p.data) for p in frozen
+    )
+    plain = (tensor for tensor in held if type(tensor) is torch.Tensor)
     return content_hash([tensor.reshape(-1)[:_SAMPLED].cpu() for tensor in plain])
 
 

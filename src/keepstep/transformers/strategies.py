@@ -7,6 +7,7 @@ from typing import Any
 from keepstep.errors import KeepstepError
 from keepstep.trainers.shards import mesh_of
 
+_SERVED = ("NO", "FSDP", "DEEPSPEED")
 _KINDS = {
     "pp_size": "pipeline parallelism",
     "ep_size": "expert parallelism",
@@ -16,8 +17,8 @@ _KINDS = {
 
 
 def is_sharded(trainer: Any) -> bool:
-    """Whether each rank holds a share of the state. Accelerate shards it only in ``train``."""
-    return bool(trainer.is_fsdp_enabled or mesh_of(trainer.model))
+    """Whether each rank holds a share of the state. A plugin shards it only in ``train``."""
+    return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or mesh_of(trainer.model))
 
 
 def check(trainer: Any) -> None:
@@ -25,7 +26,7 @@ def check(trainer: Any) -> None:
     if (found := _unsupported(trainer)) is not None:
         raise KeepstepError(
             f"keepstep does not support {found[0]} under the Trainer: {found[1]}. "
-            "Use one device, DDP, FSDP2 or tensor parallelism, or leave attach() out"
+            "Use one device, DDP, FSDP2, ZeRO or tensor parallelism, or leave attach() out"
         )
 
 
@@ -33,11 +34,9 @@ def _unsupported(trainer: Any) -> tuple[str, str] | None:
     """Return the name of a strategy in use that is not served, and the cause."""
     accelerator = trainer.accelerator
     kind = accelerator.distributed_type.value
-    if kind == "DEEPSPEED" or trainer.is_deepspeed_enabled:
-        return "DeepSpeed", "its engine holds state that no state dict shows"
     if kind == "FSDP" and not accelerator.is_fsdp2:
         return "FSDP1", "it flattens the parameters, which version 2 in fsdp_config does not"
-    if trainer.is_fsdp_xla_enabled or not (kind in ("NO", "FSDP") or kind.startswith("MULTI_")):
+    if trainer.is_fsdp_xla_enabled or not (kind in _SERVED or kind.startswith("MULTI_")):
         return str(kind), "it holds state that no state dict shows"
     of_model = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
     for config in (of_model, getattr(accelerator, "parallelism_config", None)):

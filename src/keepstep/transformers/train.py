@@ -15,6 +15,8 @@ from keepstep.engine.frontend import Progress
 from keepstep.errors import KeepstepError
 from keepstep.rundir.reader import CheckpointReader
 from keepstep.snapshot.snapshot import EncodedState
+from keepstep.torch.distributed.ddp import with_replicas
+from keepstep.torch.stacks import deepspeed
 from keepstep.torch.state import small_state
 from keepstep.torch.state.objects import encode
 from keepstep.torch.state.small_state import TrainFlags
@@ -125,7 +127,10 @@ class Training(Patches):
         state = state_of(self._trainer)
         if not self._session.is_gathered:
             state[pretrained.RECIPE] = self._recipe.of(self._trainer)
-        return encode(state, with_shards=self.is_sharded)
+        encoded, ranks = encode(state, with_shards=self.is_sharded), self._session.ranks
+        if ranks.size > 1 and (equal := deepspeed.replicated(state)):
+            return with_replicas(encoded, state, equal, ranks.rank, ranks.size)
+        return encoded
 
     def model(self) -> Any:
         return self._trainer.model

@@ -41,6 +41,12 @@ def serving_in_lightning(strategy):
         yield
 
 
+def serving_any_strategy_of_transformers():
+    from keepstep.transformers import strategies
+
+    return returning(strategies, strategies.check, None)
+
+
 @contextmanager
 def needing_of_transformers(method):
     """The adapter takes this to be the trainer's method that runs an epoch."""

@@ -35,8 +35,16 @@ class VotingSharded(VotingCoordinator, Sharded):
         return super().vote(at, own, after_step)
 
     def select(self, encode: Callable[[], EncodedState]) -> EncodedState:
-        """Copy all that this rank holds, and let hashes tell which files are replicas.
+        """Have each rank copy its replica of a DTensor, and let hashes tell if they are equal.
 
         Under tensor parallelism, replicas drift apart where the ranks draw other dropout masks.
         """
-        return super().select(lambda: replace(encode(), sample=f"rank {self._ranks.rank}"))
+
+        def without_trust() -> EncodedState:
+            encoded = encode()
+            placed = (leaf.placement for leaf in encoded.leaves.by_name.values())
+            if any(at is not None and at.pattern and at.replicas > 1 for at in placed):
+                return replace(encoded, sample=f"rank {self._ranks.rank}")
+            return encoded
+
+        return super().select(without_trust)
