@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-BENCHMARKS ?= save_restore first_save lost_time fine_tuning loop_overhead growth \
-	gpu trainers start_up ranks kills
+DEMO_VENV ?= .venv-demo
+BENCHMARKS ?= save_restore first_save lost_time fine_tuning fixed_costs loop_overhead growth \
+	gpu trainers sharded_trainer stacks streams start_up ranks kills
 
-.PHONY: install test test-long test-clouds lint demo bench gpu campaign slurm handout floors clean
+.PHONY: install test test-long test-clouds lint docs demo bench gpu campaign slurm handout floors \
+	clean
 
 install: $(READY)
 
@@ -40,8 +42,18 @@ lint: $(READY)
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
 
-demo: $(READY)
-	$(BIN)/python examples/demo.py
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
+# The demo has a small venv of its own, with torch and no other framework.
+$(DEMO_VENV)/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install --quiet -c constraints.txt torch
+	$(DEMO_VENV)/bin/pip install --quiet -c constraints.txt -e ".[examples]"
+	touch $@
+
+demo: $(DEMO_VENV)/.ready
+	$(DEMO_VENV)/bin/python examples/demo.py
 
 # All run, even if one misses its target.
 bench: $(READY)
@@ -67,4 +79,4 @@ floors:
 	$(PYTHON) -m tests.floors
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) $(DEMO_VENV) build dist

@@ -1,7 +1,7 @@
 """The default policy on real failures, against the best fixed interval in hindsight.
 
 The folder holds a log for each trace, in any form that `keepstep simulate` reads. The published
-figures are of three, made from public data as docs/planning.md describes:
+figures are of three, made from public data as docs/reference/benchmarks.md describes:
 
   infinitehbd.csv       https://github.com/stepfun-ai/InfiniteHBD-Trace
   gcp_preemptible.csv   https://github.com/kadupitiya/goog-preemption-data

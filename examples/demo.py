@@ -1,4 +1,4 @@
-"""Train the GAN twice, once unbroken and once with SIGKILLs, and compare the two bit for bit.
+"""Train the GAN with and without SIGKILLs, and compare the two results bit for bit.
 
 It ends with a report of where the killed run's time went.
 """
@@ -80,15 +80,15 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("demo-%m%d-%H%M%S")))
     parser.add_argument("--epochs", type=int, default=120)
     args = parser.parse_args()
-    unbroken, killed = args.out / "unbroken", args.out / "killed"
-    if unbroken.exists() or killed.exists():
+    uninterrupted, killed = args.out / "uninterrupted", args.out / "killed"
+    if uninterrupted.exists() or killed.exists():
         parser.error(f"{args.out} holds an earlier demo: give --out a new folder")
 
-    launch("Unbroken", unbroken, args.epochs)
+    launch("Without interruption", uninterrupted, args.epochs)
     for number, kill_at in enumerate([*KILLS, None], 1):
         launch(f"With kills, launch {number}", killed, args.epochs, kill_at)
 
-    one, other = flatten(load(unbroken)), flatten(load(killed))
+    one, other = flatten(load(uninterrupted)), flatten(load(killed))
     differing = sorted(path for path in one | other if one.get(path) != other.get(path))
     if differing:
         sys.exit(f"{len(differing)} of {len(one)} values differ; the first is {differing[0]}")

@@ -25,11 +25,9 @@ def example(name, *args, cwd):
 
 
 @pytest.mark.early
-def test_the_classifier_learns_and_is_the_readmes_first_code(tmp_path):
+def test_the_classifier_learns(tmp_path):
     assert example("classifier.py", cwd=tmp_path).stderr == ""
     assert max(c.metrics["accuracy"] for c in checkpoints(tmp_path / "runs/classifier")) > 0.9
-    code = (ROOT / "examples/classifier.py").read_text()
-    assert (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0] == code
 
 
 @pytest.mark.early

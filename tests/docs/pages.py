@@ -1,16 +1,14 @@
-"""Finding the code in the README and the docs, and running a page's Python."""
+"""Finding the code, the headings and the links in the README and the docs."""
 
-import os
 import re
 import textwrap
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text()
-    for path in sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md")])
+    for path in sorted([*ROOT.glob("README*.md"), *ROOT.glob("C*.md"), *ROOT.glob("docs/**/*.md")])
 }
 
 _BLOCK = re.compile(r"^ *(`{3,}|~{3,})([^\n]*)\n(.*?)^ *\1 *$", re.MULTILINE | re.DOTALL)
@@ -23,17 +21,33 @@ class Block:
     line: int
     """Of its opening fence."""
     text: str
+    title: str
+    """The name of the file that it stands for, if any."""
 
 
 def blocks(page):
-    return [
-        Block(found[2].strip(), page.count("\n", 0, found.start()) + 1, textwrap.dedent(found[3]))
-        for found in _BLOCK.finditer(page)
-    ]
+    found = []
+    for match in _BLOCK.finditer(page):
+        language, _, title = match[2].strip().partition(" title=")
+        line = page.count("\n", 0, match.start()) + 1
+        found.append(Block(language, line, textwrap.dedent(match[3]), title.strip('"')))
+    return found
+
+
+def prose(page):
+    return _BLOCK.sub("", page)
+
+
+def headings(page):
+    return re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+
+
+def links(page):
+    return re.findall(r"\]\(([^)\s]+)\)", prose(page))
 
 
 def samples(page):
-    return [block for block in blocks(page) if block.language == "python"]
+    return [block for block in blocks(page) if block.language in ("python", "console")]
 
 
 def commands_in_blocks(page):
@@ -48,15 +62,5 @@ def commands_in_blocks(page):
 
 
 def commands_in_prose(page):
-    spans = re.findall(r"`([^`]+)`", _BLOCK.sub("", page))
+    spans = re.findall(r"`([^`]+)`", prose(page))
     return [found[1] for span in spans if (found := _COMMAND.search(" ".join(span.split())))]
-
-
-def run_samples(name, page, set_up, folder):
-    """In order and in one namespace, as a reader would type them."""
-    os.chdir(folder)
-    names = {"__name__": "__main__"}
-    with set_up(names) if set_up else nullcontext():
-        for sample in samples(page):
-            # The blank lines make a traceback point at the page's own line.
-            exec(compile("\n" * sample.line + sample.text, ROOT / name, "exec"), names)

@@ -22,7 +22,7 @@ def words_of(line):
 def parse(line, may_omit):
     """Prose may omit an argument, and a placeholder may be of any type. Nothing is run."""
     name, *arguments = words_of(line)
-    if name == "--help":
+    if name in ("--help", "--version"):
         return
     assert name in COMMANDS, f"no such command: {name}"
     command = typer.main.get_command(app_for([name])).commands[name]

@@ -34,6 +34,12 @@ def check_sdist(sdist):
     """It has what the README tells its reader to run and to read."""
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    wanted = {"Makefile", "constraints.txt", "examples/demo.py", "docs/api.md", "tests/conftest.py"}
-    wanted.add("CHANGELOG.md")
+    wanted = {
+        "Makefile",
+        "constraints.txt",
+        "examples/demo.py",
+        "docs/index.md",
+        "tests/conftest.py",
+    }
+    wanted |= {"CHANGELOG.md", "CONTRIBUTING.md", "mkdocs.yml"}
     assert wanted <= names, f"the sdist lacks {wanted - names}"

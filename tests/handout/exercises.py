@@ -35,6 +35,8 @@ def without_extras(venv):
     listing = "from keepstep.cli import COMMANDS; print(*COMMANDS)"
     commands = set(venv.run("python", "-c", listing).stdout.split())
     assert commands == set(EXERCISES), f"EXERCISES and the tool differ in {commands ^ {*EXERCISES}}"
+    installed = "from importlib.metadata import version; print('keepstep', version('keepstep'))"
+    assert venv.run("keepstep", "--version").stdout == venv.run("python", "-c", installed).stdout
     for name in commands:
         assert "--json" in venv.run("keepstep", name, "--help").stdout
 

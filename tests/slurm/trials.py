@@ -49,7 +49,7 @@ def _edited(text, old, new):
 
 
 def _documented(heading):
-    page = (ROOT / "docs/clusters.md").read_text().partition(f"# {heading}\n")[2]
+    page = (ROOT / "docs/how-to/clusters.md").read_text().partition(f"# {heading}\n")[2]
     return re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
 
 
@@ -101,7 +101,7 @@ def documented_script(folder):
 
 def lightning(folder):
     """Once with Slurm's signal, and once with a deadline that comes before it."""
-    script = _documented("Lightning")
+    script = _documented("SLURM with Lightning")
     options = "--nodes=1", "--ntasks-per-node=2"
     unbroken, said = _unbroken(folder, "run", script, _LIGHTNING, *options), []
     for cause, arguments in (("SIGUSR1", ""), ("the deadline", " 10s")):

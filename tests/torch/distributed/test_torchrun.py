@@ -32,7 +32,8 @@ def unbroken(rank, script):
 
 
 def documented_command():
-    block = re.search(r"```sh\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/how-to/several-gpus.md").read_text()
+    block = re.search(r"```sh\n(.*?)```", page, re.DOTALL)
     export, command = map(shlex.split, block[1].splitlines())
     assert command[0] == "torchrun" and command[-2] == "examples/fsdp.py"
     return dict([export[1].split("=")]), command[1:-2]
