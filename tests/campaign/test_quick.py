@@ -3,7 +3,7 @@
 import pytest
 
 from keepstep.torch import Run
-from tests.campaign import trials
+from tests.campaign import nodes, trials
 
 
 @pytest.mark.disk
@@ -23,6 +23,14 @@ def test_full_disks(tmp_path):
 def test_power_cuts(tmp_path):
     tally = trials.power_cuts(tmp_path, every=9)
     assert tally["lost"] == 0 and tally["cuts"] > 10
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("jobs")
+@pytest.mark.parametrize("trial", [nodes.nodes_on_disks, nodes.nodes_in_memory])
+def test_nodes(tmp_path, trial):
+    tally = trial(tmp_path, len(nodes.FAULTS))
+    assert tally["lost"] == 0 and tally["resumed from the mirror"] > 0
 
 
 def test_launches_leave_no_thread_or_descriptor_behind(tmp_path):

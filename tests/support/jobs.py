@@ -4,7 +4,7 @@ import os
 import signal
 import tempfile
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
@@ -57,17 +57,26 @@ def _main(script, rank, store, options):
     return script(rank, **options)
 
 
-def launch(script, size, directory=None, options=None, kill=None, end_on=(), **settings):
-    """Returns each rank's process. All are killed once those in ``end_on`` have ended."""
+@contextmanager
+def started(script, size, directory=None, options=None, kill=None, **settings):
+    """Yields each rank's process. All are killed as the block ends."""
     with tempfile.TemporaryDirectory() as folder:
         ranks = [Rank(number, size, directory, settings, kill) for number in range(size)]
         children = [SERVER.start(_main, script, r, f"{folder}/store", options or {}) for r in ranks]
         try:
-            _listen(children, [children[number] for number in end_on] or children)
+            yield children
         finally:
             for child in children:
                 child.signal_group(signal.SIGKILL)
-        return [child.finish() for child in children]
+        for child in children:
+            child.finish()
+
+
+def launch(script, size, directory=None, options=None, kill=None, end_on=(), **settings):
+    """Returns each rank's process. All are killed once those in ``end_on`` have ended."""
+    with started(script, size, directory, options, kill, **settings) as children:
+        _listen(children, [children[number] for number in end_on] or children)
+    return children
 
 
 def _listen(children, awaited):

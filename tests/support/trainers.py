@@ -5,6 +5,7 @@ A script is ``script(job, **options)``. It calls ``job.attach(attach, trainer)``
 """
 
 import os
+import shutil
 import signal
 import tempfile
 import threading
@@ -17,6 +18,7 @@ import pytest
 from keepstep import Every, checkpoints
 from tests.support import processes
 from tests.support.exactness import bits, seed_all
+from tests.support.node_jobs import on_nodes
 from tests.support.ports import free_port
 
 SERVER = processes.Server(
@@ -162,3 +164,24 @@ def assert_exact_on_ranks(script, directory, ends, ranks=2, **options):
     last = launch_ranks(script, options, directory, ranks=ranks)
     assert [rank.result for rank in last] == expected
     assert warnings_of(last) == [] and "resumed at step" in last[0].told("notice")[0]
+
+
+def assert_exact_on_nodes(script, root, mirror, kill_at, stop_at, **options):
+    """Give each rank a directory. Swap them after a kill, and lose one after a preemption."""
+
+    def job(nodes, *end, uploads=True):
+        placed = dict(options, script=script, nodes=nodes, uploads=uploads)
+        return launch_ranks(on_nodes, placed, root, *end, mirror=mirror)
+
+    expected = [rank.result for rank in launch_ranks(script, options)]
+    killed, _ = job("ab", kill_at, uploads=False)
+    assert killed.code == -signal.SIGKILL, killed.told("error")
+    saved = max(root.glob("a/step-*/manifest.json")).parent.name
+    stopped = job("ba", stop_at, signal.SIGTERM)
+    assert [rank.code for rank in stopped] == [143, 143], [x.told("error") for x in stopped]
+    assert stopped[0].told("notice")[0].endswith(str(root / "b" / saved))
+    step = checkpoints(mirror)[-1].step
+    shutil.rmtree(root / "b")
+    last = job("ac")
+    assert [rank.result for rank in last] == expected and warnings_of(stopped + last) == []
+    assert f"fetching step {step} from" in "".join(last[0].told("notice"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from keepstep.distributed.requests import Channel
 from keepstep.distributed.watchdog import Watchdog
 
 _DIGIT_BITS = 21
@@ -38,6 +39,9 @@ class Collective(AllGather, Protocol):
 
     def scatter(self, texts: Sequence[str]) -> str:
         """Return the one of rank 0's ``texts`` that is for this rank."""
+
+    def open_channel(self) -> Channel:
+        """Connect all ranks once more, for messages between any two. The caller closes it."""
 
     def close(self) -> None:
         """Disconnect, so that a rank which waits for this one gets an error."""

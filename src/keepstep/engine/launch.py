@@ -28,6 +28,8 @@ from keepstep.rundir.restore import set_aside_after, withdraw_newest
 from keepstep.storage.base import Storage
 from keepstep.system.clock import Clock
 from keepstep.system.memory import reset_peak_usage
+from keepstep.tiers.nodes.discovery import leave_nodes
+from keepstep.tiers.nodes.storage import on_this_node
 
 T = TypeVar("T")
 _SHORT_EPOCH_END = 2.0
@@ -61,7 +63,6 @@ class Launch:
 
         In a job, all ranks must call ``boundary`` and ``finish`` at the same places.
         """
-        self.storage = storage
         self.policy = settings.policy
         self._settings = settings
         self.is_alone = coordinator.size == 1
@@ -84,6 +85,8 @@ class Launch:
         self._stepped = self._votes_at_each_step = False
         where = storage.locate("")
         with storage_errors(f"cannot use {where} as a run's directory"), ExitStack() as undo:
+            self.storage = storage = coordinator.join(storage, settings)
+            undo.push(lambda kind, error, traceback: leave_nodes(storage, error))
             point, self._run = coordinator.open(storage, settings, clock, frontend.restore)
             self._stored, record, before = point
             undo.callback(self._release)
@@ -96,7 +99,7 @@ class Launch:
             self._scheduler = SaveScheduler(settings.policy, clock, timings, past, first)
             parts = writer, self._scheduler, clock, entered, frontend, coordinator, settings
             saver = JointSaver if coordinator.commits_jointly else Saver
-            self._saver = saver(*parts, storage, self._make_room)
+            self._saver = saver(*parts, on_this_node(storage), self._make_room)
             self._saver.durable_step = record.durable_step
             times = entered, startup
             self._recorder = Recorder(
@@ -353,6 +356,7 @@ class Launch:
         with ExitStack() as closing:
             closing.callback(self._preemption.signals.restore)
             closing.callback(self._coordinator.close, error, self.has_stopped)
+            closing.callback(leave_nodes, self.storage, error)
             closing.callback(self._release_lock, error)
             closing.callback(self._recorder.end, *self._preemption.how_it_ended(error))
             closing.callback(self._recorder.progress, step)

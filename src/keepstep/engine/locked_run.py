@@ -37,6 +37,7 @@ from keepstep.system.clock import Clock
 from keepstep.system.deadline import seconds_until
 from keepstep.tiers.base import Pace, Tier
 from keepstep.tiers.mirror.mirror import Mirror
+from keepstep.tiers.nodes.storage import NodeStorage
 
 _WAIT_WHEN_STOPPING = 120.0
 _UPLOADS_WHEN_STOPPING = 4 / 3
@@ -75,14 +76,18 @@ class LockedRun:
         restore: Restore,
         chooser: CheckpointChooser | None = None,
     ) -> None:
+        self._nodes = nodes = storage if isinstance(storage, NodeStorage) else None
+        if nodes is not None:
+            nodes.survey()
         self._tier = tier = _open_tier(storage, settings, clock)
         self._clock, self._end_time = clock, settings.end_time
         self._is_transient = tier is not None and storage.is_in_memory
         """Whether the directory only holds what the tier lacks, and the newest checkpoint."""
         self._has_flushed = False
         if tier is None and (mirror := catalog.holder_of(storage)) is not storage:
+            what = "one node's directory" if catalog.NODE in storage.list("") else "in memory"
             raise KeepstepError(
-                f"{storage.root} is in memory, and has left its checkpoints to its mirror. "
+                f"{storage.root} is {what}, and has left its checkpoints to its mirror. "
                 f"Give mirror={mirror.root!r} to continue that run, or give a new directory"
             )
         resume = _resume(storage, settings.resume, tier)
@@ -101,6 +106,8 @@ class LockedRun:
             else:
                 closing.callback(tier.close)
                 stored, record, before = tier.open(open_run, restore, resume)
+            if nodes is not None:
+                nodes.settle(has_mirror=tier is not None and tier.location is not None)
             lineage = continue_lineage(
                 RunTip(before, stored.manifest.summary if stored else None).lineage,
                 settings.retention.stored(record.number),
@@ -119,10 +126,11 @@ class LockedRun:
             if self._callback is not None:
                 closing.callback(self._callback.close)
                 self._callback.resume(record.number, before.on_save_done if before else None)
-                follow = tier.add_consumer if tier and self._is_transient else consumers.append
+                is_remote = self._is_transient or nodes is not None
+                follow = tier.add_consumer if tier and is_remote else consumers.append
                 follow(self._callback)
             retention = NewestOnly() if self._is_transient else settings.retention
-            self.pruner = Pruner(storage, retention, consumers)
+            self.pruner = Pruner(storage, retention, consumers, may_rename=nodes is None)
             self.manager = CheckpointManager(storage, self.pruner, lock.confirm, record.series)
             if stored is not None:
                 self.manager.unhealthy = stored.manifest.unhealthy
@@ -186,6 +194,8 @@ class LockedRun:
 
     def close(self, has_finished: bool, may_wait: bool) -> None:
         """End a launch that has started. Call it once the writer is idle, and the record final."""
+        if self._nodes is not None:
+            self._nodes.leaders.begin_to_leave()
         with self._closing:
             if may_wait and not self._has_flushed:
                 self.flush(lambda: True)

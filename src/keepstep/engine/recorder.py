@@ -21,6 +21,7 @@ from keepstep.policy.intervals import assumed_mtbf
 from keepstep.storage.base import Storage
 from keepstep.system.clock import Clock
 from keepstep.system.processes import pid_space, this_process
+from keepstep.tiers.nodes.storage import on_this_node
 
 _MOST_LOOKUPS = 8
 
@@ -109,7 +110,8 @@ class Recorder:
         if self._heartbeat is not None:
             self._heartbeat.beat()
             if how == "finished":
-                exits.note_at_exit(self._storage, self.number)
+                # By then the other nodes have left.
+                exits.note_at_exit(on_this_node(self._storage), self.number)
 
     def stats(self) -> dict[str, float]:
         record, scheduler = self._current(), self._scheduler

@@ -14,8 +14,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from keepstep._log import warn
-from keepstep.errors import CorruptCheckpointError, KeepstepError, StorageError, storage_errors
+from keepstep._log import notice, warn
+from keepstep.errors import (
+    CorruptCheckpointError,
+    KeepstepError,
+    NoCheckpointError,
+    StorageError,
+    storage_errors,
+)
 from keepstep.format.layout import SUFFIX
 from keepstep.format.manifest import MANIFEST, RUN_STEM, Manifest, rank_manifest_name
 from keepstep.history import records
@@ -30,6 +36,8 @@ from keepstep.storage.urls import Url, is_url
 
 SET_ASIDE = "set-aside"
 UNDONE = "undone"
+NODE = ".keepstep.node"
+"""A file that marks a directory with only one node's part of each checkpoint."""
 RELISTINGS = 20
 """How often a reader starts over when a live writer removes what it was reading."""
 
@@ -133,7 +141,17 @@ def runs_in(storage: Storage) -> Sequence[Storage]:
 
 
 def holder_of(run: Storage) -> Storage:
-    """Return the mirror of a finished run that has freed its directory in memory; or ``run``."""
+    """Return the mirror's copy of a run or a checkpoint that is not whole here; or ``run``.
+
+    That is so for one node's directory, and for a finished run that has freed its memory.
+    """
+    if not isinstance(run, LocalStorage):
+        return run
+    if os.path.exists(run.locate(NODE)):
+        return _mirror_of_node(run)
+    above, folder = os.path.split(run.root)
+    if is_named(folder) and os.path.exists(os.path.join(above, NODE)):
+        return _whole_copy(LocalStorage(above), folder)
     if run.is_in_memory and not any(was_committed(run, folder) for folder in folders(run)):
         with suppress(KeepstepError):
             for number in records.launch_numbers(run)[-1:]:
@@ -141,6 +159,33 @@ def holder_of(run: Storage) -> Storage:
                 if record.mirror_step is not None and record.lineage and record.lineage.mirrors:
                     return open_storage(record.lineage.mirrors[0])
     return run
+
+
+def _mirror_of_node(node: Storage) -> Storage:
+    for number in reversed(records.launch_numbers(node)):
+        with suppress(CorruptCheckpointError):
+            if (lineage := records.read_record(node, number).lineage) and lineage.mirrors:
+                mirror = open_storage(lineage.mirrors[0])
+                notice(f"{node.root} is one node's directory, whose mirror is {mirror.root}")
+                return mirror
+    raise NoCheckpointError(
+        f"{node.root} has only one node's part of each checkpoint. Give the run's mirror"
+    )
+
+
+def _whole_copy(node: Storage, folder: str) -> Storage:
+    """Return a checkpoint of which ``node`` has a part, or once had one."""
+    ours, present = None, set(node.list(folder))
+    if MANIFEST in present and present >= (ours := read_manifest(node, folder)).files.keys():
+        return open_storage(node.locate(folder))
+    mirror = _mirror_of_node(node)
+    for each in reversed(at_step(mirror, position(folder)[0])):
+        if was_committed(mirror, each) and ours in (None, read_manifest(mirror, each)):
+            return open_storage(mirror.locate(each))
+    raise NoCheckpointError(
+        f"{node.locate(folder)} is only one node's part of a checkpoint, which the mirror does not "
+        f"have. Give {mirror.root}, or a checkpoint in it"
+    )
 
 
 def _runs_in_output_dir(output_dir: Storage) -> list[LocalStorage]:

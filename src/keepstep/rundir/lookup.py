@@ -113,6 +113,8 @@ def only_in_other_tier(run: Storage, found: Sequence[Checkpoint]) -> Iterator[tu
     own, here = RunTip.of(run), {(each.step, each.created) for each in found}
     for tier in replicas.other_tiers(run):
         try:
+            if catalog.NODE in tier.list(""):  # It has only a part of each.
+                continue
             undone = sorted({*rollback.read_rollbacks(run), *rollback.read_rollbacks(tier)})
             if not (folders := committed_folders(tier)) and tier.root in own.lineage.mirrors:
                 raise OSError("it is missing")

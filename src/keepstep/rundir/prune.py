@@ -51,8 +51,13 @@ class Pruner:
     """
 
     def __init__(
-        self, storage: Storage, retention: Retention, consumers: Sequence[Consumer] = ()
+        self,
+        storage: Storage,
+        retention: Retention,
+        consumers: Sequence[Consumer] = (),
+        may_rename: bool = True,
     ) -> None:
+        """``may_rename`` is false where a crash could leave a checkpoint under two names."""
         self.known: dict[str, Checkpoint] = {}
         """By folder, oldest first: the last listing, with the changes made here since."""
         self.in_play = self.known
@@ -67,6 +72,7 @@ class Pruner:
         self._saves_until_listing = 0
         self._storage = storage
         self._consumers = consumers
+        self._may_rename = may_rename and storage.can_rename_folders
         self._warn_once = WarnOnce()
 
     def add(self, folder: str, manifest: Manifest) -> Checkpoint:
@@ -111,7 +117,7 @@ class Pruner:
                 checkpoints = self.refresh() if is_listing else self.in_play
                 pinned = pauses.enter_context(pinned_by(self._consumers, checkpoints))
                 self._remove(self.retention.unwanted(list(checkpoints.values())), pinned)
-                if newest is not None and self._storage.can_rename_folders:
+                if newest is not None and self._may_rename:
                     self._drop_suffix(newest)
                 if is_listing and len(self.known) >= _LISTED_PER_SAVE:
                     self._narrow(pinned)

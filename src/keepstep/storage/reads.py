@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -19,6 +21,7 @@ T = TypeVar("T")
 _PIECE = 16 << 20
 _AHEAD = 6
 _ATTEMPTS = 3
+_LOOKS, _SECONDS_BETWEEN_LOOKS = 40, 0.25
 
 
 def read_pieces(storage: Storage, name: str, size: int) -> Iterator[memoryview]:
@@ -46,10 +49,22 @@ def read_pieces(storage: Storage, name: str, size: int) -> Iterator[memoryview]:
 
 
 def read_whole(storage: Storage, name: str, size: int) -> bytes:
-    data = bytearray(size)
+    data = memoryview(bytearray(size))
     with storage.open(name) as file:
-        del data[file.read_into(0, memoryview(data)) :]
-    return bytes(data)
+        return bytes(data[: file.read_into(0, data)])
+
+
+def await_file(storage: Storage, name: str, is_patient: bool) -> bool:
+    """Return whether a file that another machine has made is seen here. NFS may take a moment."""
+    parts = name.split("/")
+    for look in range(_LOOKS if is_patient else 1):
+        time.sleep(_SECONDS_BETWEEN_LOOKS if look else 0)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for depth in range(0 if storage.has_high_latency else len(parts)):
+                storage.list("/".join(parts[:depth]))  # NFS then forgets that a name was absent.
+            storage.size(name)
+            return True
+    return False
 
 
 def with_read_retries(storage: Storage, name: str, attempt: Callable[[], T]) -> T:

@@ -13,6 +13,7 @@ from keepstep.rundir.restore import Restore, ResumePoint
 from keepstep.snapshot.snapshot import EncodedState
 from keepstep.storage.base import Storage
 from keepstep.system.clock import Clock
+from keepstep.tiers.nodes.discovery import join_nodes
 
 LONGEST_LEASE = 1 << 20
 
@@ -46,6 +47,10 @@ class Coordinator(Protocol):
     """The number of ranks."""
     commits_jointly: bool = False
     """Whether all ranks write one checkpoint, so that none may retry a failed write alone."""
+
+    def join(self, storage: Storage, settings: Settings) -> Storage:
+        """Return the job's run directory, of which ``storage`` may be only this node's part."""
+        return join_nodes(storage, settings.mirror)
 
     def open(
         self, storage: Storage, settings: Settings, clock: Clock, restore: Restore

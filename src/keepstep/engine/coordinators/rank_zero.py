@@ -26,7 +26,12 @@ from keepstep.rundir.restore import Restore, ResumePoint
 from keepstep.snapshot.snapshot import EncodedState, Snapshot
 from keepstep.storage import open_storage
 from keepstep.storage.base import Storage
+from keepstep.storage.local import LocalStorage
+from keepstep.storage.lock import LOCK
+from keepstep.storage.reads import await_file
 from keepstep.system.clock import Clock
+from keepstep.tiers.nodes.discovery import join_nodes
+from keepstep.tiers.nodes.storage import NodeStorage
 
 
 class RankZero(VotingCoordinator):
@@ -34,7 +39,10 @@ class RankZero(VotingCoordinator):
 
     def __init__(self, collective: Collective) -> None:
         super().__init__(collective)
-        self._ranks = AllOrNone(collective)
+        self._collective, self._ranks = collective, AllOrNone(collective)
+
+    def join(self, storage: Storage, settings: Settings) -> Storage:
+        return join_nodes(storage, settings.mirror, self._collective)
 
     def open(
         self, storage: Storage, settings: Settings, clock: Clock, restore: Restore
@@ -48,10 +56,28 @@ class RankZero(VotingCoordinator):
                 undo.callback(run.release)
                 return run.resume_point.checkpoint
 
-            stored = follow_rank_zero(self._ranks, lock, restore)
+            nodes = storage if isinstance(storage, NodeStorage) else None
+            stored = follow_rank_zero(self._ranks, lock, restore, nodes)
+            if stored is None:
+                self._check_shared(storage)
             records = self._ranks.broadcast(lambda: run and run.resume_point.export_records())
             undo.pop_all()
         return run.resume_point if run else ResumePoint.parse(stored, records, storage), run
+
+    def _check_shared(self, storage: Storage) -> None:
+        """Refuse to start a run that the other ranks could not resume from."""
+
+        def describe() -> tuple[str, list[str]]:
+            listed = storage.list("") if isinstance(storage, LocalStorage) else []
+            return storage.root, [name for name in listed if name.startswith(LOCK)]
+
+        def look() -> None:
+            is_asked = self._ranks.rank and locks
+            if is_asked and not await_file(LocalStorage(root), locks[0], is_patient=True):
+                raise _unseen(self._ranks.rank, f"{root} as rank 0 does")
+
+        root, locks = self._ranks.broadcast(describe)
+        self._ranks.run(look)
 
     def destination(self, storage: Storage, run: LockedRun | None) -> Destination:
         return run.manager if run else _Nowhere()
@@ -67,30 +93,43 @@ class RankZero(VotingCoordinator):
 
 
 def follow_rank_zero(
-    ranks: AllOrNone, lead: Callable[[], CheckpointReader | None], restore: Restore
+    ranks: AllOrNone,
+    lead: Callable[[], CheckpointReader | None],
+    restore: Restore,
+    nodes: NodeStorage | None = None,
 ) -> CheckpointReader | None:
-    """Have rank 0 choose and restore a checkpoint in ``lead``, and the others ``restore`` it."""
+    """Have rank 0 choose and restore a checkpoint in ``lead``, and the others ``restore`` it.
+
+    They find it by its path, or with ``nodes`` by its folder there.
+    """
     stored: CheckpointReader | None = None
 
-    def choose() -> str | None:
+    def choose() -> tuple[str, str] | None:
         nonlocal stored
         stored = lead()
-        return stored.where if stored else None
+        return (stored.where, stored.folder) if stored else None
 
     def follow() -> None:
         nonlocal stored
-        if not ranks.rank or where is None:
+        if not ranks.rank or chosen is None:
             return
-        if not (folder := open_storage(where)).list(""):
-            raise KeepstepError(
-                f"rank {ranks.rank} cannot see {where}, which rank 0 resumes from. "
-                "Give a directory on a file system that all ranks share"
-            )
-        restore(stored := open_to_resume(folder, ""))
+        where, folder = chosen
+        place = (open_storage(where), "") if nodes is None else (nodes, folder)
+        if not place[0].list(place[1]):
+            raise _unseen(ranks.rank, f"{where}, which rank 0 resumes from")
+        restore(stored := open_to_resume(*place))
 
-    where = ranks.broadcast(choose)
+    chosen = ranks.broadcast(choose)
     ranks.run(follow)
     return stored
+
+
+def _unseen(rank: int, what: str) -> KeepstepError:
+    return KeepstepError(
+        f"rank {rank} cannot see {what}. Give a directory on a file system that all ranks share. "
+        "Or give such a place, or an object store, as mirror=, and each node may have a directory "
+        "of its own"
+    )
 
 
 class _Nowhere:

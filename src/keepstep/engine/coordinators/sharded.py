@@ -25,6 +25,7 @@ from keepstep.rundir.restore import Restore, ResumePoint
 from keepstep.snapshot.snapshot import EncodedState
 from keepstep.storage.base import Storage
 from keepstep.system.clock import Clock
+from keepstep.tiers.nodes.discovery import join_nodes
 
 _REASONS = (None, "interval", "milestone", "request", "end")
 
@@ -41,8 +42,11 @@ class Sharded(Coordinator):
         ``timeout`` seconds for another.
         """
         self.size = data.size
-        self._ranks = AllOrNone(data)
+        self._data, self._ranks = data, AllOrNone(data)
         self._sync = StepSync(control, timeout)
+
+    def join(self, storage: Storage, settings: Settings) -> Storage:
+        return join_nodes(storage, settings.mirror, self._data)
 
     def open(
         self, storage: Storage, settings: Settings, clock: Clock, restore: Restore

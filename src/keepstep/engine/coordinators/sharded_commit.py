@@ -38,6 +38,7 @@ from keepstep.rundir.dedup import EarlierFiles, FilePlacer
 from keepstep.rundir.manager import CheckpointManager
 from keepstep.snapshot.snapshot import Snapshot
 from keepstep.storage.base import Storage
+from keepstep.tiers.nodes.storage import on_this_node
 
 
 class JointDestination:
@@ -47,7 +48,7 @@ class JointDestination:
         self, storage: Storage, ranks: AllOrNone, manager: CheckpointManager | None
     ) -> None:
         self._storage, self._ranks, self._manager = storage, ranks, manager
-        self._placer = FilePlacer(storage)
+        self._placer = FilePlacer(on_this_node(storage))
 
     def write(self, snapshot: Snapshot) -> Written:
         return _Commit(self._storage, self._ranks, self._manager, snapshot).run(self._placer)
@@ -71,7 +72,7 @@ class _Commit:
     def run(self, placer: FilePlacer) -> Written:
         try:
             orders = self.ranks.gather_and_decide(self._offer, self._assign)
-            deliver = partial(self._own.deliver, self.storage, placer, orders)
+            deliver = partial(self._own.deliver, on_this_node(self.storage), placer, orders)
             return Written(*self.ranks.gather_and_decide(deliver, self._conclude))
         except RankLostError:
             raise  # The lost rank may still be writing, so the next launch tidies the folder.

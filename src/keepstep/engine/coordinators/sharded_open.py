@@ -23,6 +23,7 @@ from keepstep.storage.base import Storage
 from keepstep.storage.lock import LOCK
 from keepstep.storage.reads import read_whole
 from keepstep.system.clock import Clock
+from keepstep.tiers.nodes.storage import NodeStorage
 
 _MARKER = ".keepstep.job"
 _LOOKS, _SECONDS_BETWEEN_LOOKS = 40, 0.25
@@ -37,7 +38,7 @@ class JointOpen:
 
     def __init__(self, storage: Storage, ranks: AllOrNone, restore: Restore) -> None:
         self._storage, self._ranks, self._restore = storage, ranks, restore
-        self._is_known_to_be_shared = False
+        self._is_known_to_be_shared = isinstance(storage, NodeStorage)
         self._is_over = False
         """Whether an error has reached all ranks, so that they no longer wait for orders."""
 
@@ -126,5 +127,6 @@ class JointOpen:
                     return
         raise KeepstepError(
             f"{here} is not the directory that rank 0 sees as {where}. All ranks need the same "
-            "one, on a shared file system or an object store"
+            "one, on a shared file system or an object store. Or give such a place as mirror=, "
+            "and each node may have a directory of its own"
         )

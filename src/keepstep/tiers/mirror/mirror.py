@@ -15,7 +15,14 @@ from keepstep.rundir import catalog, rollback
 from keepstep.rundir.catalog import Checkpoint
 from keepstep.rundir.lineage import RunTip
 from keepstep.rundir.prune import Consumer
-from keepstep.rundir.restore import Restore, Resume, ResumePoint, check_resume, committed_folders
+from keepstep.rundir.restore import (
+    Restore,
+    Resume,
+    ResumePoint,
+    check_resume,
+    committed_folders,
+    missing_checkpoint,
+)
 from keepstep.storage.base import Storage
 from keepstep.system.clock import Clock
 from keepstep.system.deadline import SECONDS_TO_EXIT, seconds_until
@@ -24,6 +31,7 @@ from keepstep.tiers.mirror.fetch import MirrorFetch
 from keepstep.tiers.mirror.identity import MissingMirrorError
 from keepstep.tiers.mirror.index import MirrorIndex
 from keepstep.tiers.mirror.uploader import Uploader
+from keepstep.tiers.nodes.storage import NodeStorage
 
 PATIENCE = 35.0
 """Seconds to wait for a silent mirror, if the launch can continue without it. Retries last 30 s."""
@@ -55,6 +63,9 @@ class Mirror(Tier):
         self._survey_error: Exception | None = TimeoutError("it does not answer")
         """The outcome of the survey. It is a time-out until the survey has ended."""
         self._can_start_alone = bool(committed_folders(primary))
+        self._lack = "lacks a recent checkpoint" if self._can_start_alone else "has no checkpoint"
+        if isinstance(primary, NodeStorage):  # All that is whole may be a stale node's.
+            self._can_start_alone &= not missing_checkpoint(primary, RunTip.of(primary).record)
         self._looking.start()
         answers = None
         while answers != self._index.answers:  # Keep waiting while the survey makes progress.
@@ -77,7 +88,8 @@ class Mirror(Tier):
 
     @property
     def has_fetched(self) -> bool:
-        return self._fetch is not None and self._fetch.has_fetched
+        has_lost_node = isinstance(self._primary, NodeStorage) and self._primary.has_lost_node
+        return has_lost_node or (self._fetch is not None and self._fetch.has_fetched)
 
     def add_consumer(self, consumer: Consumer) -> None:
         self._index.consumers.append(consumer)
@@ -201,8 +213,8 @@ class Mirror(Tier):
         if not self._can_start_alone:
             raise StorageError.wrapping(
                 problem,
-                f"cannot use the mirror {where}: {problem}. {self._primary.root} has no "
-                "checkpoint, and the mirror may have one, so nothing was started",
+                f"cannot use the mirror {where}: {problem}. {self._primary.root} {self._lack}, "
+                "and the mirror may have one, so nothing was started",
             )
         self._uploader.problem = problem
         self._index.mark_dirty()

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import copy
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterator
 
 from keepstep.errors import CorruptCheckpointError
 from keepstep.rundir import catalog, commit, replicas
@@ -15,10 +12,9 @@ from keepstep.rundir.ranges import FallbackFiles, Range, read_ranges
 from keepstep.rundir.reader import CheckpointReader, manifest_text
 from keepstep.storage.base import Storage, join
 from keepstep.storage.reads import read_pieces
-
-T = TypeVar("T")
-
-_FILES_AT_ONCE = 3
+from keepstep.tiers.nodes.copying import copy_by_shares
+from keepstep.tiers.nodes.storage import NodeStorage
+from keepstep.tiers.parallel import in_parallel
 
 
 def transfer(
@@ -81,52 +77,19 @@ def _transfer(
 
     with commit.undone_on_failure(target, folder, is_new=True):
         commit.mark_pending(target, folder, {"files": list(files)})
-        if known:
-            _in_parallel(link, reader.file_ranges(), failures)
-        _in_parallel(send, (name for name in files if name not in linked), failures)
-        _verify(reader, target, folder, linked)
-        for name in contents.keys() - linked:
-            placer.mark_verified(join(folder, name))
+        if isinstance(nodes := reader.storage, NodeStorage) or isinstance(
+            nodes := target, NodeStorage
+        ):
+            copy_by_shares(nodes, reader, folder, known, progress)
+        else:
+            if known:
+                in_parallel(link, reader.file_ranges(), failures)
+            in_parallel(send, (name for name in files if name not in linked), failures)
+            _verify(reader, target, folder, linked)
+            for name in contents.keys() - linked:
+                placer.mark_verified(join(folder, name))
         commit.publish_manifest(target, folder, text)
     return folder
-
-
-def _in_parallel(
-    work: Callable[[T], None], items: Iterable[T], failures: list[BaseException]
-) -> None:
-    """Run ``work`` on each item in a few threads, and raise the first error.
-
-    Errors are appended to ``failures``, which ``work`` can check in order to stop early.
-    """
-    waiting, taking = iter(items), threading.Lock()
-
-    def run() -> None:
-        try:
-            while not failures:
-                with taking:
-                    item = next(waiting, None)
-                if item is None:
-                    return
-                work(item)
-        except BaseException as error:
-            failures.append(error)
-
-    threads = []
-    try:
-        with suppress(RuntimeError):  # Out of threads. Those already started must be joined.
-            for _ in range(_FILES_AT_ONCE):
-                # A pool's threads would keep the process from exiting while a store is silent.
-                thread = threading.Thread(target=run, name="keepstep-copy", daemon=True)
-                thread.start()
-                threads.append(thread)
-        if not threads:
-            run()
-        for thread in threads:
-            thread.join()
-    except BaseException as error:  # After Ctrl-C the others stop at their next piece.
-        failures.append(error)
-    if failures:
-        raise failures[0]
 
 
 def _verify(

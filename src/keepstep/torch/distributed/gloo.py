@@ -12,6 +12,7 @@ import torch
 from torch import distributed
 
 from keepstep.distributed.collective import Collective
+from keepstep.distributed.requests import Channel
 from keepstep.distributed.watchdog import (
     ENTRY,
     MEETING,
@@ -23,6 +24,7 @@ from keepstep.distributed.watchdog import (
 )
 from keepstep.errors import KeepstepError, RankLostError
 from keepstep.torch.copy.host import bytes_in
+from keepstep.torch.distributed.channel import GlooChannel
 from keepstep.torch.distributed.private import store_for_next_group
 
 
@@ -114,6 +116,11 @@ class GlooCollective(Collective):
         own, sent = _padded("", size), [_padded(text, size) for text in texts]
         self._call(distributed.scatter, own, sent or None, 0)
         return _text(own)
+
+    def open_channel(self) -> Channel:
+        group, watchdog = _new_group(self._timeout)
+        watchdog.close()
+        return GlooChannel(group, self._timeout)
 
     def close(self) -> None:
         self.watchdog.close()
