@@ -54,6 +54,7 @@ nav:
       - how-to/lightning.md
       - how-to/transformers.md
       - how-to/accelerate.md
+      - how-to/deepspeed.md
       - how-to/mindspore.md
       - how-to/several-gpus.md
       - how-to/clusters.md

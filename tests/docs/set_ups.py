@@ -29,6 +29,7 @@ class SetUp:
 
 SET_UPS = {
     "docs/how-to/accelerate.md": SetUp(imported="trainers"),
+    "docs/how-to/deepspeed.md": SetUp(is_long=True),
     "docs/how-to/drill.md": SetUp(is_long=True),
     # Hydra needs an older OmegaConf than the other tests use, so `dev` does not install it.
     "docs/how-to/hydra.md": SetUp(is_long=True, needs="hydra"),
