@@ -134,6 +134,16 @@ def test_a_model_in_the_state_of_a_run_is_exported(tmp_path):
     assert bits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == bits(model)
 
 
+def test_a_run_stores_the_config_as_training_left_it(tmp_path):
+    model = scripts.make_model()
+    with Run(tmp_path / "run", dict(model=model, head=torch.nn.Linear(1, 1))) as run:
+        for _ in run.steps(1):
+            model.config.bos_token_id = 3
+    export(tmp_path / "run", tmp_path / "out")
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert bits(opened) == bits(model) and opened.config.bos_token_id == 3
+
+
 def test_on_save_is_called_with_each_milestone_and_can_export_it(tmp_path):
     def publish(checkpoint):
         export(checkpoint.path, tmp_path / f"model-{checkpoint.step}")

@@ -43,6 +43,7 @@ from keepstep.torch.loading.match import Names, match
 from keepstep.torch.loading.prefixes import PrefixMap
 from keepstep.torch.loading.rank_state import check_generators, read_rank_state
 from keepstep.torch.loading.restore import restore
+from keepstep.torch.pretrained import RECIPE, recipes_in
 from keepstep.torch.rng import TorchRngSet
 from keepstep.torch.stacks import held_gradients, layouts
 from keepstep.torch.stacks.expand import as_the_script_knows, left_out
@@ -148,12 +149,14 @@ class TorchState(TorchFrontend, LoopState):
             self._scratch.clear()
         of_rank = self._ranks.export()  # First, as it is a collective.
         self._accumulation.check()
+        recipes = recipes_in(self._state) if self._ranks.rank == 0 else {}
         return super().export() | {
             "switches": self.train_flags.export(),
             "attributes": self._attributes.export(),
             **self._export_gradients(),
             "environment": environment(self._devices),
             "settings": self._hyperparameters.given,
+            **({RECIPE: recipes} if recipes else {}),
             **of_rank,
         }
 

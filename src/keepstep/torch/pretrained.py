@@ -7,24 +7,33 @@ from __future__ import annotations
 
 import copy
 import json
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
 from keepstep.format.secrets import masked
+from keepstep.torch.stacks.private import fsdp
 from keepstep.torch.state.kinds import unwrapped
 from keepstep.torch.state.objects import State
 
+RECIPE = "pretrained"
+"""The key under which a checkpoint has it."""
 _texts: WeakKeyDictionary[Any, tuple[str, dict[str, str]]] = WeakKeyDictionary()
 """For each model, its settings and its JSON files. Making those takes several milliseconds."""
 
 
 def recipes_in(state: State) -> dict[str, dict[str, Any]]:
     """Return the recipe of each Transformers model in ``state``, by name."""
-    found = ((name, unwrapped(x)) for name, x in state.items() if isinstance(x, torch.nn.Module))
-    plain = ((name, x) for name, x in found if not getattr(x, "peft_config", None))
-    return {name: recipe_of(model) for name, model in plain if _has_config(model)}
+    recipes = {}
+    for name, value in state.items():
+        if isinstance(model := unwrapped(value), fsdp.wrapper_classes()):
+            model = model.module
+        if isinstance(model, torch.nn.Module) and not getattr(model, "peft_config", None):
+            with suppress(TypeError, ValueError):  # A config that is not JSON must not fail a save.
+                recipes |= {name: recipe_of(model)} if _has_config(model) else {}
+    return recipes
 
 
 def recipe_of(model: Any) -> dict[str, Any]:
