@@ -21,8 +21,8 @@ from keepstep.loop.script import bytecode, live, words
 from keepstep.loop.script.source import Sources, variables_of
 
 _MOST_VALUES, _MOST_OF_A_MODULE, _SAMPLES = 20_000, 16, 64
-_PLAIN_ARRAYS = ("Tensor", "Parameter", "ndarray")
-"""Reading any other kind, such as a sharded tensor, may need the other ranks."""
+_PLAIN_ARRAYS = ("Tensor", "ndarray")
+"""Any other kind may be sharded, so that reading it would need the other ranks."""
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 """A normalisation layer does not read these in the mode in which it changes them."""
 
@@ -118,13 +118,13 @@ def _shared_by(function: FunctionType, saved: live.SavedObjects) -> Iterator[Upd
     """Yield the globals and the closure's variables that a function updates."""
     code, names = function.__code__, function.__globals__
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    homes = {name: partial(_in_cell, cell) for name, cell in cells.items()}
-    homes |= {name: partial(names.get, name) for name in code.co_names if name in names}
+    used = {name: _in_cell(cell) for name, cell in cells.items()}
+    used |= {name: names[name] for name in names.keys() & code.co_names}
     # Few functions use a value that can be watched, and reading bytecode is slow.
-    candidates = [Updated(name, _site(code), read) for name, read in homes.items()]
-    candidates = [each for each in candidates if _may_count(each.read(), saved)]
-    updated = bytecode.updated_by(code) - {*code.co_varnames} if candidates else set()
-    return (each for each in candidates if each.name in updated)
+    if candidates := {name for name, value in used.items() if _may_count(value, saved)}:
+        for name in sorted(candidates & bytecode.updated_by(code)):
+            read = partial(_in_cell, cells[name]) if name in cells else partial(names.get, name)
+            yield Updated(name, _site(code), read)
 
 
 def _may_count(value: Any, saved: live.SavedObjects) -> bool:
