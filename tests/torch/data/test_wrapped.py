@@ -130,6 +130,24 @@ def test_no_skipped_sample_is_read(tmp_path, kind):
     assert len(exactness.launch(script, {"kind": kind}, tmp_path).told("read")) == 3
 
 
+def validating(open_run, point, where):
+    loader, validation = (prepared("stateful", "none")[0] for _ in range(2))
+    with open_run({}) as run:
+        for epoch in run.epochs(2):
+            first = [*validation, noise()] if where == "head" else None
+            for batch in run.batches(loader):
+                point(run, "step", run.step)
+                run.vars.setdefault("seen", []).append((first, batch, noise()))
+            point(run, "tail", epoch)
+            run.vars["seen"] += validation if where == "tail" else ()
+    return run.vars
+
+
+@pytest.mark.parametrize("where", ["tail", long("head")])
+def test_a_stateful_validation_loader_gets_its_first_pass_only_once(tmp_path, where):
+    exactness.assert_exact(validating, tmp_path, strides=(3,), where=where)
+
+
 def on_rank(rank, **options):
     place = dict(RANK=rank.number, LOCAL_RANK=rank.number, WORLD_SIZE=2, LOCAL_WORLD_SIZE=2)
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")

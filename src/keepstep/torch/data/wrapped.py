@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -209,6 +209,26 @@ class UnwrappingRegistry(LoaderRegistry):
             if (wrapper := self._wrapper_of(self._wrappers.get(id(cursor.loader())))) is not None:
                 saved["passes"] = wrapper.count
         return carried
+
+    def begun_elsewhere(self) -> list[str]:
+        """Return the names of the untracked loaders that have used up their first pass.
+
+        Accelerate begins that pass as it prepares torchdata's loader, so it draws no seed later.
+        A validation loader must not get it a second time after a resume.
+        """
+        found = self._untracked().items()
+        return [name for name, base in found if not private.has_unused_iterator(base)]
+
+    def drop_first_passes(self, names: Collection[str]) -> None:
+        for name, base in self._untracked().items() if names else ():
+            if name in names and private.has_unused_iterator(base):
+                private.take_unused_iterator(base)
+
+    def _untracked(self) -> dict[str, Any]:
+        parts = ((name, each.part()) for name, each in self._context.parts.watched.items())
+        bases = ((name, unwrapped(part)) for name, part in parts if wrapper_class(part))
+        tracked = self.observer.tracked
+        return {name: x for name, x in bases if private.is_torchdata(x) and x not in tracked}
 
     def _forget(self) -> None:
         super()._forget()

@@ -114,14 +114,18 @@ class RunCursors(CursorRegistry):
         for watcher in new if self._is_restored else ():
             if watcher.checkpoint is not None:
                 watcher.go_to(watcher.checkpoint)
+        if self._is_restored:
+            self._registry.drop_first_passes(self._saved.get("begun", ()))
 
     def mark(self) -> Saved:
         """Return the state at the start of an epoch, for the code there that a resume replays."""
         held = {name: each.save(lasting=True) for name, each in self._held.items()}
-        return {"parts": self._parts.snapshot(), "held": held}
+        begun = self._registry.begun_elsewhere()
+        return {"parts": self._parts.snapshot(), "held": held, "begun": begun}
 
     def rewind(self, marked: Saved) -> None:
         self._parts.go_to(marked["parts"])
+        self._registry.drop_first_passes(marked.get("begun", ()))
         self._current = marked["held"]
         self._rewind(self._current)
 
@@ -129,6 +133,7 @@ class RunCursors(CursorRegistry):
         """Make the parts of the loaders, and the held loaders, what they are in the checkpoint."""
         self._is_restored = bool(self._saved)
         self._parts.reset()
+        self._registry.drop_first_passes(self._saved.get("begun", ()))
         self._current = self._saved.get("held", {})
         self._rewind(self._current)
 
@@ -236,7 +241,8 @@ class RunCursors(CursorRegistry):
         saved = self._registry.export(in_own_loop)
         saved["observed"]["own_iterator"] = self._unheld.check()
         held = {name: each.save() for name, each in self._held.items() if each.loader() is not None}
-        return {**saved, "held": {**self._current, **held}}
+        begun = self._registry.begun_elsewhere()
+        return {**saved, "held": {**self._current, **held}, "begun": begun}
 
     def _ticking(self) -> tuple[str, HeldIterator] | None:
         """Return the iterator that this epoch's ``tick`` loop runs over, with its loader's name."""
