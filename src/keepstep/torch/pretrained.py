@@ -26,7 +26,7 @@ _texts: WeakKeyDictionary[Any, tuple[str, dict[str, str]]] = WeakKeyDictionary()
 
 def recipes_in(state: State) -> dict[str, dict[str, Any]]:
     """Return the recipe of each Transformers model in ``state``, by name."""
-    recipes = {}
+    recipes: dict[str, dict[str, Any]] = {}
     for name, value in state.items():
         if isinstance(model := unwrapped(value), fsdp.wrapper_classes()):
             model = model.module
