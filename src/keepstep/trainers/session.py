@@ -30,6 +30,7 @@ from keepstep.loop.cursor import SkipProgress
 from keepstep.rundir.lookup import read_newest
 from keepstep.rundir.reader import CheckpointReader
 from keepstep.snapshot.snapshot import EncodedState
+from keepstep.tiers.nodes.storage import NodeStorage
 from keepstep.torch import private
 from keepstep.torch.copy.devices import Devices
 from keepstep.torch.copy.frontend import TorchFrontend
@@ -141,6 +142,7 @@ class Session(ExitStack, TorchFrontend):
         configs = plain_config(config), self._attachment.settings.config
         self.config = {k: v for each in configs for k, v in (each or {}).items()} or None
         self._start_launch(given)
+        self.ranks.run(partial(self._check_choice, given, superseded))
         if superseded is not None and canonical_name(superseded) != self._attachment.storage.root:
             warn_for_all(
                 f"an earlier launch has gone back to {canonical_name(superseded)}, so this one "
@@ -273,6 +275,20 @@ class Session(ExitStack, TorchFrontend):
         self.push(self._close_launch)
         attachment.handle.follow(self.launch.stats)
         self.is_deliberate_resume = self._loads_given or self.launch.follows_a_clean_exit
+
+    def _check_choice(self, given: object, superseded: object) -> None:
+        """Raise if this rank was misled by its node's directory, which it read before the launch.
+
+        By the next launch, that checkpoint is either in the mirror or gone.
+        """
+        is_stale = superseded is not None and self.stored is None and not self._loads_given
+        is_wrong = is_stale or (given is not None) != self._loads_given
+        if is_wrong and isinstance(self.launch.storage, NodeStorage):
+            raise KeepstepError(
+                "the nodes disagree on whether to start from the checkpoint that the trainer was "
+                "given, as some have a checkpoint of this run that is not yet in the mirror. "
+                "Give all ranks the same arguments, and start the job again"
+            )
 
     def _connect(self) -> GlooCollective:
         collective = GlooCollective(_RANK_TIMEOUT, CHECKPOINT)

@@ -266,6 +266,59 @@ def test_an_error_ends_the_job_and_loses_nothing(memories, on):
     assert "resumed at step 3" in memories.launch("ab", failing, on=())[0].told("notice")[0]
 
 
+def losing_its_directory(rank, on):
+    def point(run, _, step):
+        if (rank.number, step) == (on, 4):
+            shutil.rmtree(shutil.move(rank.directory, rank.directory.with_suffix(".gone")))
+
+    rank.point = point
+    rank.settings |= dict(max_failed_saves=1, keep=[Last(1), Milestones(steps=1)])
+    return stir(rank, STEPS)
+
+
+@long
+@pytest.mark.parametrize("on", [0, 1])
+def test_a_directory_that_vanishes_under_a_job_is_an_error_and_harms_no_other(cluster, on):
+    results(cluster.launch("ab", steps=2))
+    ranks = cluster.launch("ab", losing_its_directory, on=on)
+    assert [rank.code for rank in ranks] == [1, 1]
+    assert "The folder was moved or deleted" in ranks[0].told("error")[0]
+    mirrored = steps_in(cluster.mirror)[-1]
+    assert cluster.finish("ab") == mirrored >= 2
+
+
+@long
+def test_a_node_that_another_job_uses_is_refused_and_left_alone(disks):
+    disks.get_ahead("ab")
+    lock = LocalStorage(disks.root / "b").lock()
+    try:
+        assert "is in use by process" in refusal(disks, "cb")
+    finally:
+        lock.release()
+    assert disks.finish("ab") == 5
+
+
+def large(rank, steps):
+    own = torch.zeros(12 << 20)
+    with rank.open({"own": own}) as run:
+        assert own.unique().tolist() == [run.step * (rank.number + 1)]
+        for _ in run.steps(steps):
+            run.wait()
+            sizes = {x.stat().st_ino: x.stat().st_size for x in rank.directory.glob(".*spares/*")}
+            processes.tell("copies", sum(sizes.values()) / own.nbytes)
+            rank.point(run, "step", run.step)
+            own += rank.number + 1
+    return run.resumed_from
+
+
+@long
+def test_a_node_needs_memory_only_for_its_own_share_of_a_large_state(memories):
+    first = memories.launch("ab", large, (1, ("step", 6)), steps=9)
+    assert 1 < max(told(first, "copies")) < 3.01
+    assert results(memories.launch("ba", large, steps=7)) == [6, 6]
+    assert results(memories.launch("cd", large, steps=8)) == [7, 7]
+
+
 def launching_again(rank):
     counts = []
     for steps in range(1, 5):
