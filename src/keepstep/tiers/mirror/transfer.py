@@ -77,9 +77,8 @@ def _transfer(
 
     with commit.undone_on_failure(target, folder, is_new=True):
         commit.mark_pending(target, folder, {"files": list(files)})
-        if isinstance(nodes := reader.storage, NodeStorage) or isinstance(
-            nodes := target, NodeStorage
-        ):
+        nodes = target if isinstance(target, NodeStorage) else reader.storage
+        if isinstance(nodes, NodeStorage):
             copy_by_shares(nodes, reader, folder, known, progress)
         else:
             if known:
