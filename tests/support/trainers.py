@@ -12,6 +12,7 @@ import threading
 import warnings
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 
@@ -27,6 +28,7 @@ SERVER = processes.Server(
     # The frameworks import these only once they train, which would be in each launch.
     *("omegaconf", "torchdata.stateful_dataloader", "tests.support.quiet_deepspeed"),
 )
+EACH_STEP = Every(steps=1)
 ON_SERVER = pytest.mark.xdist_group("trainers")
 """For a test that uses ``SERVER``, outside the two frameworks' own folders."""
 
@@ -44,9 +46,7 @@ class Job:
 
     def attach(self, attach, trainer):
         if self.directory is not None:
-            self.attached = attach(
-                trainer, self.directory, **{"every": Every(steps=1), **self.settings}
-            )
+            self.attached = attach(trainer, self.directory, **{"every": EACH_STEP, **self.settings})
 
     def point(self, *label):
         processes.tell("point", label)
@@ -133,19 +133,20 @@ def assert_exact(script, directory, stride=1, batches_a_step=1, **options):
     assert steps_of(launches[-1:]) == []
 
 
-def assert_exact_in_shards(script, directory, ends=None, ranks=2, **options):
+def assert_exact_in_shards(script, directory, ends=None, ranks=2, every=EACH_STEP, **options):
     """Kill the ranks in turn: at each of ``ends``, or at every point. Return what they end with."""
     plain = launch_ranks(script, options, ranks=ranks)
     expected = [rank.result for rank in plain]
     assert expected[0]["noise"] != expected[1]["noise"]
+    saving = partial(launch_ranks, script, options, directory, ranks=ranks, every=every)
     ends, repeated = ends or list(dict.fromkeys(plain[0].told("point"))), []
     for number, end in enumerate(ends, 1):
         victim = number % ranks
-        killed = launch_ranks(script, options, directory, end, ranks=ranks, victim=victim)[victim]
+        killed = saving(end, victim=victim)[victim]
         assert killed.code == -signal.SIGKILL, killed.told("error")
         assert warnings_of([killed]) == []
         repeated += steps_of([killed])
-    last = launch_ranks(script, options, directory, ranks=ranks)
+    last = saving()
     assert [rank.result for rank in last] == expected
     assert warnings_of(last) == [] and "resumed at step" in last[0].told("notice")[0]
     most = len(steps_of(plain[:1])) + len(ends) * options.get("accumulate", 1)

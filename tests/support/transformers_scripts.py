@@ -72,6 +72,17 @@ class BusyHooks(TrainerCallback):
         model.transformer.ln_f.bias.data *= self.scale
 
 
+class CutsShort(TrainerCallback):
+    """Ends the first epoch within an accumulation, whose gradients go into the next update."""
+
+    def __init__(self):
+        self.has_cut = False
+
+    def on_substep_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 1 and not self.has_cut
+        self.has_cut |= control.should_epoch_stop
+
+
 class PlainLoader(Trainer):
     def train(self, *args, **kwargs):
         return super().train(*args, **kwargs)
@@ -122,7 +133,7 @@ def make_trainer(job, kind=Trainer, model=None, data="map", hooks=(), stop_at=No
         disable_tqdm=True,
         report_to=[],
     )
-    callbacks = {"stopping": lambda: EarlyStoppingCallback(2), "busy": BusyHooks}
+    callbacks = {"stopping": lambda: EarlyStoppingCallback(2), "busy": BusyHooks, "cuts": CutsShort}
     torch.manual_seed(0)
     trainer = kind(
         model if isinstance(model, torch.nn.Module) else make_model(**model or {}),

@@ -1,8 +1,9 @@
 import pytest
 
+from keepstep import Every, checkpoints
 from tests.support import transformers_scripts as scripts
-from tests.support.sweeps import quick_only
-from tests.support.trainers import assert_exact
+from tests.support.sweeps import long, quick_only
+from tests.support.trainers import assert_exact, launch
 from tests.support.transformers_scripts import train
 
 WORKERS = dict(dataloader_num_workers=2)
@@ -38,3 +39,17 @@ QUICK = ("plain", "workers, accumulation and evaluation", "a stream", "LoRA")
 @pytest.mark.parametrize("case", quick_only(CASES, *QUICK))
 def test_a_killed_training_ends_as_one_without_keepstep(tmp_path, case):
     assert_exact(train, tmp_path, **{"stride": 3, **CASES[case]})
+
+
+@pytest.mark.parametrize(
+    ("options", "step"),
+    [
+        (dict(hooks=["cuts"], gradient_accumulation_steps=2), 1),
+        # Transformers 5.5 leaves the last two of the stream's six batches without an update.
+        long(dict(data="stream", gradient_accumulation_steps=4, max_steps=4), 2),
+    ],
+)
+def test_an_epoch_that_ends_within_an_accumulation_loses_no_gradient(tmp_path, options, step):
+    launch(train, options, tmp_path, ("step", step + 1), every=Every(epochs=1))
+    assert checkpoints(tmp_path)[0].epoch == 1
+    assert launch(train, options, tmp_path).result == launch(train, options).result

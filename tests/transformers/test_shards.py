@@ -6,7 +6,7 @@ import signal
 import pytest
 import transformers
 
-from keepstep import Best, Last, Milestones, checkpoints
+from keepstep import Best, Every, Last, Milestones, checkpoints
 from keepstep.torch import load
 from keepstep.transformers import export
 from tests.support.exactness import bits
@@ -47,6 +47,13 @@ def test_fsdp2_resumes_exactly_and_one_process_loads_and_exports_it(tmp_path, ba
 @pytest.mark.parametrize("case", CASES)
 def test_a_job_that_loses_a_rank_at_every_point_ends_as_one_without_keepstep(tmp_path, base, case):
     assert_exact_in_shards(train, tmp_path, base=base, max_steps=7, **CASES[case])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["fsdp2", "plugin"])
+def test_the_gradients_of_an_epoch_that_is_stopped_are_kept(tmp_path, base, how):
+    options = dict(base=base, how=how, hooks=["cuts"], gradient_accumulation_steps=2)
+    assert_exact_in_shards(train, tmp_path, [("step", 2)], every=Every(epochs=1), **options)
 
 
 @pytest.mark.long

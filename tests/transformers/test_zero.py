@@ -6,7 +6,7 @@ import peft
 import pytest
 import transformers
 
-from keepstep import Best, Last, Milestones, checkpoints
+from keepstep import Best, Every, Last, Milestones, checkpoints
 from keepstep.torch import load
 from keepstep.transformers import export
 from tests.support import engines
@@ -123,3 +123,10 @@ def test_an_engine_that_cannot_be_resumed_is_refused_before_its_first_step(tmp_p
     for rank in launch_ranks(train, dict(base=base, stage=3, extra=extra), tmp_path):
         assert "model is trained by a DeepSpeed engine with hierarchical" in rank.told("error")[0]
         assert rank.told("point") == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_gradients_of_an_epoch_that_is_stopped_are_kept(tmp_path, base, stage):
+    options = dict(base=base, stage=stage, hooks=["cuts"], gradient_accumulation_steps=2)
+    assert_exact_in_shards(train, tmp_path, [("step", 2)], every=Every(epochs=1), **options)

@@ -23,7 +23,7 @@ from keepstep.torch.state.small_state import TrainFlags
 from keepstep.trainers import ddp
 from keepstep.trainers.attach import Attachment, Method, Patches, skipped
 from keepstep.trainers.session import Session
-from keepstep.transformers import pretrained, private, strategies
+from keepstep.transformers import gradients, pretrained, private, strategies
 from keepstep.transformers.data import Loader
 from keepstep.transformers.restore import Restorer
 from keepstep.transformers.state import (
@@ -149,6 +149,7 @@ class Training(Patches):
             "runtime": time.time() - self._began,
             "records": export_records(trainer),
             "switches": self._train_flags.export(),
+            "gradients": gradients.export(trainer),
             "base": self._base,
             "replica": ddp.export(model, trainer.model_wrapped, self._session.is_gathered),
             "loader": self._loader.export() if self._loader and self._mid_epoch else None,
@@ -276,6 +277,7 @@ class Training(Patches):
             self._train_flags.restore(saved["switches"])
             model = plain_model(trainer)
             ddp.restore(model, trainer.model_wrapped, saved["replica"], self._session)
+            gradients.restore(trainer, saved.get("gradients", {}), self._session)
             trainer.control.should_training_stop = self._ended
         self._stored, self._started = None, True
         self._logs = Logs(trainer)
