@@ -71,7 +71,10 @@ STAGES = (
             "a_batch_size_that_was_found",
         ),
         # They need FSDP2 on a CPU, and Lightning or DeepSpeed.
-        ignored=("transformers/test_shards.py", "transformers/test_sharded_example.py"),
+        ignored=(
+            *("transformers/test_shards.py", "transformers/test_sharded_example.py"),
+            "transformers/test_zero.py",
+        ),
     ),
 )
 
