@@ -83,6 +83,12 @@ def carried_by_loop(code: CodeType, offset: int) -> dict[str, int]:
     return {each.name: each.line for each in body if each.how == STORE and each.name in names}
 
 
+def counts_in_loop(code: CodeType, offset: int) -> bool:
+    """Return whether a generator that waits at ``offset`` updates a variable from turn to turn."""
+    start = min((to for at, to in _jumps(code) if to <= offset < at), default=offset)
+    return bool(_read_first(each for each in accesses(code) if each.offset >= start))
+
+
 def counter_around(code: CodeType, offset: int) -> str | None:
     """Return the function that counts the items of the ``run.batches`` called at ``offset``."""
     names = _names_before(code, offset)

@@ -10,10 +10,11 @@ from typing import Any
 from keepstep._log import log, warn_for_all
 from keepstep.errors import KeepstepError
 from keepstep.loop.script import bytecode
+from keepstep.loop.script.feeds import Feed
 from keepstep.loop.script.findings import Finding, describe_variables, swallowed_error, unread_count
 from keepstep.loop.script.live import SavedObjects
 from keepstep.loop.script.loops import Loops
-from keepstep.loop.script.memory import Variable
+from keepstep.loop.script.memory import TRAIN, Variable
 from keepstep.loop.script.source import Frame, Scope, Sources, local_names, path_to
 from keepstep.loop.script.tracer import Script
 from keepstep.loop.script.unread import UnreadVariables, Updated
@@ -37,6 +38,7 @@ class ScriptCheck:
         self._seen: set[tuple[CodeType, int]] = set()
         self._findings: dict[str, Finding] = {}
         self._variables: list[Variable] = []
+        self._feeds: dict[str, Feed] = {}
         self._said: set[str] = set()
         self._unread: UnreadVariables | None = None
         self._judged: set[str] = set()
@@ -83,6 +85,10 @@ class ScriptCheck:
     def warn(self) -> None:
         """Give the warnings that are still due, with all new variables in one."""
         self.warn_of_lines()
+        for site, feed in self._feeds.items():
+            if site not in self._said and feed.is_lost(self._saved_objects):
+                self._said.add(site)
+                warn_for_all(feed.describe())
         variables: list[Variable | Updated] = [*self._variables]
         if self._unread is not None:
             variables += self._unread.changed(self._judged, self._judged_objects)
@@ -109,6 +115,10 @@ class ScriptCheck:
         found = [count.finding(tracer.uses_of(node)) for node, count in tracer.counts.items()]
         found += (loop.finding(tracer.memory) for loop in tracer.outer_loops)
         found += (swallowed_error(*each) for each in tracer.swallowed)
+        for site, value in filter(None, tracer.feeds.values()):
+            if TRAIN in tracer.uses_of(site.node):
+                name = ast.unparse(site.node)
+                self._feeds[str(site)] = Feed(name, site, value, tracer.script.saved)
         variables = tracer.memory.variables.values()
         self._judged.update(each.name for each in variables)
         self._judged_objects.update(each.name for each in variables if not each.is_name)

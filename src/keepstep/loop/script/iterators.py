@@ -48,7 +48,7 @@ class Iterators(Calls):
             return None
         if name == "next":
             self.use(TRAIN, labels, node)
-            return self.item_of(first).without(INDEX).tagged(VARIES)
+            return self.item_of(first).without(INDEX).tagged(VARIES | self._drawn(node, first))
         if name == "enumerate":
             start = labels_of([*args[1:], keywords.get("start", NOTHING)])
             index = Value(start | self._starts_over(call, first.loop, "enumerate", start))
@@ -68,6 +68,15 @@ class Iterators(Calls):
             item = self.item_of(inner)
             return Value(inner.labels, UNKNOWN, None, 0, kind or "iterator", None, item, inner.loop)
         return None
+
+    def _drawn(self, node: ast.Call, source: Value) -> Labels:
+        """Return the label of what ``next`` gives in a loop, from an iterator made before that."""
+        if not (self.loops and node.args) or self.is_after_block:
+            return NONE
+        loop = next((each for each in self.loops if each.kind != "epochs"), self.loops[0])
+        name = getattr(node.args[0], "id", None) or getattr(node.args[0], "attr", None)
+        is_renewed = any(key[1] == name for key in self.memory.writes[loop.first_write :])
+        return self.feed(node.args[0], source, is_renewed)
 
     def _of_the_run(self, call: Call) -> Value:
         node, name, labels = call.node, call.name, labels_of(call.given)

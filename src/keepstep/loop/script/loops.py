@@ -139,8 +139,10 @@ class Loops(Statements):
         return lost
 
     def _restarts(self, node: Located, over: Value, tick: RunLoop, is_outermost: bool) -> Labels:
-        """Return the label of a ``range`` around ``run.tick``, if that starts over."""
+        """Return the label of the items of a loop around ``run.tick``, if that starts over."""
         counter = counter_in(node)
+        if counter is None and isinstance(node, ast.For) and not self.is_in("epochs"):
+            return self.feed(node.iter, over)
         if counter is None or over.kind not in ("range", "count"):
             return NONE
         if is_restored(over.labels, EPOCH):

@@ -16,10 +16,12 @@ from keepstep.loop.script.source import Located, Scope, Site, Sources
 from keepstep.loop.script.values import (
     CONTENT,
     FAULTS,
+    HELD,
     NONE,
     NOTHING,
     TIME,
     TURN,
+    UNKNOWN,
     Key,
     Label,
     Labels,
@@ -79,6 +81,8 @@ class Tracer(ABC):
         """The loop that stands in for ``run.epochs``, while inside one."""
         self.outer_loops: list[OuterLoop] = []
         self.counts: dict[ast.AST, Count] = {}
+        self.feeds: dict[ast.AST, tuple[Site, Any] | None] = {}
+        """For each expression that steps draw from, its object if that may lose its place."""
         self.entered: list[RunLoop] = []
         self.guards = 0
         """How many conditions that change from step to step the present code is under."""
@@ -219,6 +223,14 @@ class Tracer(ABC):
         """Return the label of a count that starts over on a resume."""
         self.counts.setdefault(node, Count(kind, self.site(node), loop))
         return label("count", node)
+
+    def feed(self, node: ast.expr, over: Value, is_renewed: bool = False) -> Labels:
+        """Return the label of the items that steps take from an object that is not saved."""
+        is_live = over.obj is not UNKNOWN and isinstance(node, ast.Name | ast.Attribute)
+        may_lose = is_live and not (over.loop or is_renewed or over.saved == HELD)
+        # Only a loop's first turn shows whether it makes the object before it uses it.
+        known = self.feeds.setdefault(node, (self.site(node), over.obj) if may_lose else None)
+        return label("count", node) if known else NONE
 
     def uses_of(self, node: Hashable) -> dict[str, Site]:
         return self.memory.uses.get(Label("count", node), {})
