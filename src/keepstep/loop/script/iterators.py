@@ -48,6 +48,8 @@ class Iterators(Calls):
             return None
         if name == "next":
             self.use(TRAIN, labels, node)
+            if (item := self._follow_next(call, first)) is not None:
+                return item.tagged(VARIES)
             return self.item_of(first).without(INDEX).tagged(VARIES | self._drawn(node, first))
         if name == "enumerate":
             start = labels_of([*args[1:], keywords.get("start", NOTHING)])
@@ -68,6 +70,13 @@ class Iterators(Calls):
             item = self.item_of(inner)
             return Value(inner.labels, UNKNOWN, None, 0, kind or "iterator", None, item, inner.loop)
         return None
+
+    def _follow_next(self, call: Call, source: Value) -> Value | None:
+        """Trace the script's own ``__next__``, which may keep a count or a batch."""
+        if source.saved or source.loop:
+            return None
+        method = Value(obj=live.attribute(source.obj, "__next__"))
+        return self._follow(Call(call.node, "__next__", method, source, [], {}))
 
     def _drawn(self, node: ast.Call, source: Value) -> Labels:
         """Return the label of what ``next`` gives in a loop, from an iterator made before that."""

@@ -77,7 +77,8 @@ def is_one_shot(value: Any) -> bool:
     if not isinstance(value, Iterator):
         return False
     kind = type(value)
-    if not inspect.isfunction(method := kind.__iter__) or inspect.isgeneratorfunction(method):
+    method = inspect.unwrap(kind.__iter__)  # That of a held loader is wrapped.
+    if not inspect.isfunction(method) or inspect.isgeneratorfunction(method):
         return True
     uses = (x for x in bytecode.accesses(method.__code__) if x.name.startswith("self."))
     return not any(

@@ -16,7 +16,7 @@ from keepstep.objects.plain import separate_parts
 from keepstep.torch import private
 from keepstep.torch.data.held import script
 from keepstep.torch.data.parts import is_torch_part
-from keepstep.torch.data.search import inner_loaders, is_loader, is_progress_bar
+from keepstep.torch.data.search import inner_loaders, is_loader, is_one_shot, is_progress_bar
 from keepstep.torch.data.wrappers import wrapper_class
 from keepstep.torch.state.kinds import KINDS
 from keepstep.torch.state.objects import check_names, kind_of
@@ -47,7 +47,7 @@ def split_state(state: object, argument: str) -> tuple[dict[str, Any], dict[str,
 def is_wrapper(value: Any) -> bool:
     """Return whether ``value`` is an iterable that gets its batches from DataLoaders in it."""
     kind = type(value)
-    if not inspect.isfunction(getattr(kind, "__iter__", None)) or hasattr(kind, "__next__"):
+    if not inspect.isfunction(getattr(kind, "__iter__", None)) or is_one_shot(value):
         return False
     if issubclass(kind, Mapping | Dataset | torch.nn.Module) or not hasattr(kind, "__weakref__"):
         return False
@@ -71,7 +71,7 @@ def may_be_data(value: Any) -> bool:
     kind = type(value)
     if is_torch_part(value) or _can_hold(value):
         return True
-    if issubclass(kind, Mapping | torch.nn.Module | type) or hasattr(kind, "__next__"):
+    if issubclass(kind, Mapping | torch.nn.Module | type) or is_one_shot(value):
         return False
     return script.is_scripts(kind) and (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__"))
 

@@ -141,7 +141,9 @@ class RunCursors(CursorRegistry):
         """Return the held loaders, and the script's iterators of them."""
         held = self._held.values()
         iterators = [each for loader in held for each in loader.iterators()]
-        found = [*(x.loader() for x in held), *iterators, *(x.original() for x in iterators)]
+        # What next() takes straight from a loader is in none of its passes.
+        loaders = (x for each in held if not isinstance(x := each.loader(), Iterator))
+        found = [*loaders, *iterators, *(x.original() for x in iterators)]
         return [each for each in found if each is not None]
 
     def iterator_for(self, loader: Any) -> Iterator[Any] | None:

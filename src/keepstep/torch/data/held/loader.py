@@ -19,7 +19,7 @@ from keepstep.torch.data.held.habits import Habits, may_continue
 from keepstep.torch.data.held.passes import HeldIterator, Lane
 from keepstep.torch.data.observer import LoaderObserver
 from keepstep.torch.data.parts import Snapshot
-from keepstep.torch.data.search import find_generators, parts_of
+from keepstep.torch.data.search import find_generators, is_one_shot, parts_of
 from keepstep.torch.rng import CpuRngSet, TorchRngSet
 
 
@@ -216,7 +216,7 @@ class HeldLoader:
 
     def _is_in_wrapper(self) -> bool:
         drawing = self._context.drawing
-        return bool(drawing) and not isinstance(drawing[-1].loader(), Iterator)
+        return bool(drawing) and not is_one_shot(drawing[-1].loader())
 
     def _note_wrapper(self) -> None:
         """Give each cursor that is drawing through this loader the state to read again from."""
