@@ -6,6 +6,7 @@ optimizer. The kinds of save take turns, and a stall is the time from one step's
 start. Extra memory is a rank's peak, less its peak in the same training without keepstep.
 """
 
+import ctypes
 import importlib
 import json
 import logging
@@ -63,9 +64,17 @@ class Turns:
         """True if it is the trainer's turn to save."""
         if done == WARM_UP:
             self.peak = _memory("VmHWM")
+            _keep_freed_blocks(up_to=32 << 20)  # As glibc comes to do by itself.
         distributed.barrier()
         self._ended = time.perf_counter()
         return KINDS[done % 3] == THEIRS and WARM_UP <= done < self.steps
+
+
+def _keep_freed_blocks(up_to):
+    """Freed tensors that stay in the heap move a peak by as much as a rank's share."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, up_to)
+    ctypes.CDLL(None).mallopt(trim_threshold, 2 * up_to)
 
 
 def _reset_peak():
@@ -172,6 +181,7 @@ def _rank(rank, port, train, options, folder, has_keepstep):
     place |= dict(GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_RUN_ID="benchmark")
     os.environ.update({name: str(value) for name, value in place.items()})
     warnings.simplefilter("ignore")
+    _keep_freed_blocks(up_to=64 << 10)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
