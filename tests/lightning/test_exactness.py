@@ -56,6 +56,6 @@ def test_a_killed_fit_ends_as_one_without_keepstep(tmp_path, case):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("net", "stored"), [(scripts.Net, False), (scripts.NeverZeroes, True)])
 def test_a_first_step_stores_its_gradients_only_if_nothing_clears_them(tmp_path, net, stored):
-    fit(InProcess(tmp_path), net=net, stop_at=1)
+    fit(InProcess(tmp_path), net=net, max_steps=1)
     tensors = CheckpointReader(open_storage(checkpoints(tmp_path)[0].path), "").manifest.tensors
     assert any("pending" in name for name in tensors) == stored
