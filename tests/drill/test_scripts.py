@@ -185,4 +185,5 @@ def test_objects_that_fail_when_looked_at_do_not_stop_the_script(tmp_path):
     """
     set_up = "loader.collate_fn = lambda items: (torch.stack([x for x, _ in items]), touchy)"
     changes = dict(top=top, set_up=set_up, batches="((x, 1) for x, _ in run.batches(loader))")
-    assert drill(script(tmp_path, **changes), steps=2, kills=1).answer == "exact"
+    verdict = drill(script(tmp_path, **changes), steps=2, kills=1)
+    assert verdict.answer == "exact", verdict

@@ -123,7 +123,7 @@ class CopiedFile(TensorFile):
 
     def write(self, storage: Storage, name: str) -> None:
         if self.buffer.spare is not None:
-            with suppress(FileNotFoundError):  # Its bytes are still here if the name was removed.
+            with suppress(OSError):  # If its name is gone or links are refused, it is copied.
                 return storage.link(self.buffer.spare, name)
         return storage.create(name, self.buffer.padded(), self.layout.size)
 

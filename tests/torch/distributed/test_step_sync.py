@@ -145,6 +145,7 @@ def replicate(rank):
         for _ in run.steps(1):
             model(torch.randn(4, 512)).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
             average[-1](torch.randn(4, 512))
         return sum(p.nbytes for p in model.parameters())
 

@@ -130,7 +130,7 @@ def test_labels_are_never_restored_without_their_samples(
                         raise Crash
     assert run.step == 12
     starts_over = any("changes its samples from pass to pass" in w for w in warned())
-    assert starts_over == (is_large and crash_at > 2) and bool(warned()) == starts_over
+    assert starts_over == is_large and bool(warned()) == starts_over
 
 
 class FillsABuffer:

@@ -74,7 +74,7 @@ def is_loader(value: Any) -> bool:
 
 def is_one_shot(value: Any) -> bool:
     """Return whether ``value`` is an iterator, and none whose ``__iter__`` begins a new pass."""
-    if not isinstance(value, Iterator):
+    if not issubclass(type(value), Iterator):  # isinstance raises for a dead proxy.
         return False
     kind = type(value)
     method = inspect.unwrap(kind.__iter__)  # That of a held loader is wrapped.

@@ -89,7 +89,7 @@ class Hyperparameters:
         if self.changes:
             sentences.append(f"These take effect: {in_brief(self.changes)}")
         elif sentences and not self._remarks:
-            sentences.append("What the checkpoint holds is restored as it was")
+            sentences.append("The script uses the new values, and saved objects keep their state")
         return ". ".join([*sentences, *self._remarks[:_MOST_LISTED]]) or None
 
     def refuse_other_experiment(self, config: Changes) -> None:

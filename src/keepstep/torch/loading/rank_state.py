@@ -38,8 +38,10 @@ def read_rank_state(stored: Source, devices: Devices) -> dict[str, Any]:
         _expect(dict, saved.get("rates", {}), *saved.get("settings", {}).values())
         shows, updates = saved.get("activity", (None, None))
         _expect(int, shows or 0, updates or 0)
-        _expect(dict, saved["loaders"]["observed"]["persistent"])
-        _expect(list, saved["loaders"]["carried"])
+        loaders = saved["loaders"]
+        _expect(dict, loaders["observed"]["persistent"], loaders["observed"].get("seen", {}))
+        _expect(dict, loaders.get("parts", {}), saved.get("carried", {}))
+        _expect(list, loaders["carried"], *saved.get("carried", {}).values())
         _expect(set, saved["var_names"])
         for gradients in saved.pop("gradients").values():
             _expect(int, *gradients["spent"])
