@@ -2,11 +2,13 @@
 
 import logging
 import mmap
-from concurrent.futures import ProcessPoolExecutor
+import os
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 
 import torch
+import xxhash
 
 from benchmarks import harness, peers, workloads
 from keepstep.torch import load
@@ -18,6 +20,7 @@ DCP, STAGER = "DCP async_save: stall", "DCP with a reused stager: stall"
 RESUME = "keepstep: Run, up to its first step"
 LOAD = "keepstep: load(into=)"
 MAPPED, READ = "safetensors, mapped and copied", "safetensors, with pread"
+HASHED = "safetensors, mapped and copied, then hashed"
 
 
 def measure_saves(state, folder, rounds, with_dcp):
@@ -66,10 +69,22 @@ def touch(tensor):
     return tensor
 
 
+def load_and_hash(state, path):
+    """The least that a restore which verifies could do: one copy, and one hash on all cores."""
+    peers.safetensors_load(state, path)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(hash_of, workloads.tensors_of(state)))
+
+
+def hash_of(tensor):
+    xxhash.xxh3_64().update(tensor.reshape(-1).numpy())
+
+
 WAYS = {
     RESUME: (peers.keepstep_resume, "run"),
     MAPPED: (peers.safetensors_load, "state.safetensors"),
     READ: (partial(peers.safetensors_load, own=lambda x: x, backend="pread"), "state.safetensors"),
+    HASHED: (load_and_hash, "state.safetensors"),
     LOAD: (lambda state, path: load(path, state), "run"),
     "safetensors, moments left in the mapped file": (
         partial(peers.safetensors_load, own=touch),
@@ -151,7 +166,8 @@ def on_s(options, targets):
     times.show(f"Saving S: {workloads.describe(state)}")
     targets.times_below("the stall below safetensors", times[STALL], times[SAFETENSORS], 10)
     timer, expected = partial(time_restore, state), workloads.fingerprint(state)
-    times = measure_restores(timer, WAYS, options.rounds, folder, peers.warm, expected)
+    names = [name for name in WAYS if name != HASHED]
+    times = measure_restores(timer, names, options.rounds, folder, peers.warm, expected)
     times.show("Restoring S from the page cache")
     targets.at_most("a restore against safetensors", times[RESUME] / of_safetensors(times), 1.0)
     peers.remove(folder)
