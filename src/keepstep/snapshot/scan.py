@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from keepstep.format.checksums import block_count, digest, new_hasher
 from keepstep.format.dtypes import IN_CACHE, NAN, Bytes, find_non_finite
+from keepstep.system.processes import usable_cores
 
 _MOST_THREADS = 4
 """More would not get the bytes from memory any faster."""
@@ -60,7 +60,7 @@ def _worst(flaws: Sequence[str]) -> str:
 
 
 def _scan_blocks(blocks: Sequence[tuple[str, Bytes]], in_parallel: bool) -> list[tuple[str, str]]:
-    count = min(_MOST_THREADS, os.cpu_count() or 1, len(blocks)) if in_parallel else 1
+    count = min(_MOST_THREADS, usable_cores(), len(blocks)) if in_parallel else 1
     found = [("", "")] * len(blocks)
     waiting = iter(list(enumerate(blocks)))
 

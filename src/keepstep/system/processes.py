@@ -137,3 +137,9 @@ def kill_all(process: Process) -> None:
         # A process in a session of its own drops out of the tree when its parent dies.
         left = process_tree(process.pid)
         doomed = left | {pid for pid in doomed - left - {process.pid} if pid in process_tree(pid)}
+
+
+def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1

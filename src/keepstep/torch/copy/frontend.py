@@ -11,11 +11,11 @@ import torch
 from keepstep.engine.frontend import Frontend
 from keepstep.format.leaves import Leaf
 from keepstep.snapshot.buffers import FileBuffer
-from keepstep.torch import private
 from keepstep.torch.copy import cuda
 from keepstep.torch.copy.devices import wait_for_device
 from keepstep.torch.copy.from_gpu import DeviceScratch, downloading
 from keepstep.torch.copy.host import SMALL, Spans, plain_mode
+from keepstep.torch.copy.idle_cores import copy_on_host
 
 
 class TorchFrontend(Frontend):
@@ -57,7 +57,7 @@ def copy_in(
             else:  # MPS refuses to copy to an address that is not a multiple of 4.
                 target.copy_(source.cpu() if target.data_ptr() % 4 else source)
         with downloading(buffer, on_gpu, scratch):
-            private.copy_all(targets, sources)
+            copy_on_host(targets, sources)
 
 
 def _copy_small(buffer: FileBuffer, leaves: Sequence[Leaf]) -> Iterable[int]:

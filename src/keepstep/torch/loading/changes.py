@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -14,6 +13,7 @@ from keepstep.format.decode import leaf_names
 from keepstep.format.encode import Node, are_identical
 from keepstep.format.leaves import Leaves
 from keepstep.format.source import Source, digests
+from keepstep.system.processes import usable_cores
 from keepstep.torch.copy.host import SMALL, Spans, bytes_in, bytes_of, is_flat
 from keepstep.torch.loading.prefixes import with_live_keys
 from keepstep.torch.state.objects import State, peek
@@ -76,7 +76,7 @@ def _same_bytes(leaves: Leaves, ours: list[str], stored: Source, theirs: list[st
         return False
     if sum(map(len, large)) <= BLOCK:
         return list(map(block_digests, large, blocks)) == of_large
-    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), "keepstep-hash") as pool:
+    with ThreadPoolExecutor(min(_MAX_THREADS, usable_cores()), "keepstep-hash") as pool:
         return list(pool.map(block_digests, large, blocks)) == of_large
 
 
