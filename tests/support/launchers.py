@@ -4,14 +4,17 @@ import copy
 import os
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from lightning.fabric.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.support import jobs, processes
 from tests.support.exactness import bits, noise, seed_all
+from tests.support.without_gpus import accelerate_as_on_gpus
 
 WINDOW = 3
 
@@ -141,3 +144,54 @@ def fabricated(rank, precision="32-true", with_fabric=True):
                     optimizer.zero_grad()
                     scheduler.step()
     return bits([net, optimizer, scheduler, fabric.strategy.precision]), noise()
+
+
+def by_accelerate(rank, net):
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=WINDOW, fsdp_plugin=plugin)
+    model, optimizer = accelerator.prepare(net, torch.optim.AdamW(net.parameters(), 0.01))
+
+    def step(number, x):
+        with accelerator.accumulate(model):
+            accelerator.backward((model(x) - noise()).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return dict(accelerator=accelerator), model, step
+
+
+def by_fabric(rank, net):
+    def shard(module, mesh):
+        return fully_shard(module, mesh=mesh["data_parallel"])
+
+    strategy = ModelParallelStrategy(shard, data_parallel_size=rank.size, tensor_parallel_size=1)
+    plugins = [TorchElasticEnvironment()]
+    fabric = Fabric(accelerator="cpu", devices=rank.size, strategy=strategy, plugins=plugins)
+    fabric.launch()
+    model = fabric.setup_module(net)
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), 0.01))
+
+    def step(number, x):
+        is_early = (number + 1) % WINDOW > 0
+        with fabric.no_backward_sync(model, enabled=is_early):
+            fabric.backward((model(x) - noise()).square().mean())
+        if not is_early:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return dict(fabric=fabric, model=model, optimizer=optimizer), model, step
+
+
+@accelerate_as_on_gpus()
+def sharded(rank, by):
+    """A loop that accumulates gradients, with a model that FSDP2 shards."""
+    as_torchrun(rank)
+    net, _, _, loader = parts(rank)
+    state, model, step = by(rank, net)
+    with rank.open(state) as run:
+        for epoch in run.epochs(2):
+            loader.sampler.set_epoch(epoch)
+            for _, x in run.batches(loader):
+                rank.point(run, "step", run.step)
+                step(run.step, x)
+    return bits([each.full_tensor() for each in model.parameters()]), noise()

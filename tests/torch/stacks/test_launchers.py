@@ -15,7 +15,7 @@ from tests.support.commands import keepstep
 from tests.support.exactness import bits
 from tests.support.jobs import Net, results, told
 from tests.support.launchers import accelerated, fabricated
-from tests.support.stacks import ON_SERVER, assert_exact, launch, steps
+from tests.support.stacks import ON_SERVER, assert_exact, assert_in_parts, launch, steps
 from tests.support.sweeps import long
 
 pytestmark = ON_SERVER
@@ -64,6 +64,13 @@ def test_a_fabric_loop_resumes_within_an_accumulation(
     stored = load(tmp_path)
     assert stored["model"].keys() == Net(normed=True).state_dict().keys()
     assert ("scaler" in stored) == (precision == "scaled")
+
+
+@pytest.mark.parametrize("by", [launchers.by_accelerate, launchers.by_fabric])
+@pytest.mark.parametrize("kills", [[4], long(EVERY)])
+def test_a_loop_that_is_sharded_resumes_within_an_accumulation(tmp_path, by, kills):
+    assert_exact(launchers.sharded, 2, tmp_path, steps(2, *kills), by=by)
+    assert_in_parts(tmp_path, 2, "optimizer")
 
 
 @pytest.mark.parametrize("given", ["accelerator", "left out"])
