@@ -37,6 +37,20 @@ def test_ls(run):
     assert keepstep("ls", listed[0]["path"], "--json").json == listed[:1]
 
 
+def test_ls_tells_a_mistyped_path_from_the_folder_above_a_run(run):
+    assert "no such folder" in keepstep("ls", run.parent / "typo").err
+    assert "It holds run" in keepstep("ls", run.parent).err
+
+
+def test_rollback_to_a_missing_step_lists_the_steps_and_no_argument_of_run(run):
+    error = keepstep("rollback", run, "3").err
+    assert "step 3" in error and "2, 4, 6" in error and "resume=" not in error
+
+
+def test_h_is_short_for_help():
+    assert "oldest first" in keepstep("ls", "-h").out
+
+
 def test_show(run):
     shown = keepstep("show", run, "--json").json
     assert (shown["step"], shown["config"], shown["objects"]["G"]["size"]) == (4, {"nf": 64}, 36)

@@ -187,6 +187,17 @@ def test_diff_of_two_steps_of_a_run(run):
     assert "run.vars: best is" in text and text.endswith("\ndifferent\n")
 
 
+def test_diff_says_so_if_only_the_random_generators_differ(tmp_path):
+    for name, seed, weight in (("a", 0, 1.0), ("b", 1, 1.0), ("c", 1, 2.0)):
+        np.random.seed(seed)
+        with Run(tmp_path / name, {"w": torch.tensor([weight])}) as run:
+            list(run.steps(1))
+    a, b, c = (tmp_path / name for name in "abc")
+    assert keepstep("diff", a, b).out.endswith("random generators; all objects are equal\n")
+    assert not keepstep("diff", a, b, "--json").json["identical"]
+    assert keepstep("diff", a, c).out.endswith("\ndifferent\n")
+
+
 def test_diff_measures_how_far_values_differ(tmp_path):
     a = {"w": torch.tensor([3.0, 4.0]), "nan": torch.tensor([math.nan]), "h": torch.zeros(1)}
     b = {**a, "w": torch.tensor([3.0, 4.5]), "h": torch.zeros(1).bfloat16()}

@@ -28,7 +28,7 @@ OPTIONS = {
     "simulate": f"{COST_OPTIONS} --work --interval --overhead --replicas --seed --plot "
     "--column --values --unit --dates --decimal --failure-states",
 }
-"""Beside ``--json`` and ``--help``."""
+"""Beside ``--json``, ``--help`` and ``-h``."""
 
 JOB = ("--step-time", "2", "--save-cost", "30s")
 COSTS = {"step_time", "save_cost", "write_time", "recovery_time", "downtime"}
@@ -41,7 +41,7 @@ def test_the_options(command):
     listed = keepstep(command, "--help").out.partition("\nOptions:\n")[2]
     first_column = " ".join(re.findall(r"^  (-.*?)(?:  |$)", listed, re.MULTILINE))
     names = re.findall(r"(?<![\w-])--?[a-z][\w-]*", first_column)
-    assert set(names) == {*OPTIONS[command].split(), "--json", "--help"}
+    assert set(names) == {*OPTIONS[command].split(), "--json", "--help", "-h"}
 
 
 @pytest.fixture

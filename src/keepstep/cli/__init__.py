@@ -41,6 +41,7 @@ def app_for(arguments: Collection[str]) -> typer.Typer:
         help="Inspect and convert checkpoints, test a training script, and plan how often to save. "
         "Every command is safe while a run is training; rollback then refuses to act.",
         no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"]},
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # Help drawn by rich takes twice as long.

@@ -20,6 +20,7 @@ from keepstep.rundir.catalog import RELISTINGS
 from keepstep.rundir.reader import CheckpointReader
 
 _MAX_VALUES = 6
+_GENERATORS = "random generators"
 
 
 def diff(
@@ -34,8 +35,9 @@ def diff(
         sources, found = _compared(a, b, trusted)
     configs = [source.manifest.summary.config for source in sources]
     changes, position = Changes(*configs).lines, _position(*sources)
-    is_same = not (changes or position or found.only_a or found.only_b)
-    is_same = is_same and all(pair.is_same for pair in found.pairs)
+    is_alike = not (changes or position or found.only_a or found.only_b)
+    differing = [pair.a for pair in found.pairs if not pair.is_same]
+    is_same = is_alike and not differing
     if as_json:
         common.say_json(
             {
@@ -60,7 +62,10 @@ def diff(
         *(map(str, structure) if tensors else summarise(structure, *configs)),
     )
     _say_values(found.pairs, tensors)
-    _say_lines("identical" if is_same else "different")
+    if is_alike and differing == [_GENERATORS]:  # As when a script does not seed them all.
+        _say_lines(f"different only in the {_GENERATORS}; all objects are equal")
+    else:
+        _say_lines("identical" if is_same else "different")
 
 
 def _compared(a: str, b: str, trusted: bool) -> tuple[list[Source], CheckpointDiff]:
@@ -130,7 +135,7 @@ def _say_values(pairs: list[Pair], in_full: bool) -> None:
         values = [
             f"{pair.a}: {key} is {x} in A and {y} in B" for key, (x, y) in pair.values.items()
         ]
-        if not in_full and pair.a == "random generators" and values:
+        if not in_full and pair.a == _GENERATORS and values:
             values = [f"{pair.a} differ: {listed({k.partition('.')[0]: 0 for k in pair.values})}"]
         if not in_full and len(values) > _MAX_VALUES:
             values[_MAX_VALUES:] = [f"{pair.a}: and {len(values) - _MAX_VALUES} more values"]

@@ -25,7 +25,10 @@ def rollback(
     step: Annotated[int, typer.Argument(min=0, help="The step of the checkpoint to go back to.")],
     as_json: JsonOption = False,
 ) -> None:
-    """Move the checkpoints after STEP to set-aside/, so that the next launch resumes from STEP."""
+    """Move the checkpoints after STEP to set-aside/, so that the next launch resumes from STEP.
+
+    If the run has a mirror, that launch rolls it back too.
+    """
     storage = open_storage(directory, "DIRECTORY")
     with storage_errors(f"could not roll {storage.root} back"):
         runs = catalog.runs_in(storage)
@@ -36,7 +39,7 @@ def rollback(
     if as_json:
         common.say_json({"step": step, "checkpoints": results})
     for where in () if as_json else results:
-        common.say(f"the next launch resumes from {where}; a mirror follows at that launch")
+        common.say(f"the next launch resumes from {where}")
 
 
 def _refuse_if_live(run: Storage) -> None:

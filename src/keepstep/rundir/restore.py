@@ -90,8 +90,8 @@ def check_resume(storage: Storage, resume: Resume) -> list[str]:
         steps = sorted({catalog.position(folder)[0] for folder in present})
         shown = ", ".join(map(str, steps[-20:])) or "none"
         raise NoCheckpointError(
-            f"resume={resume}, but {where} has no checkpoint at that step. Its newest: {shown}. "
-            'To resume from the newest, give resume="auto"'
+            f"cannot resume from step {resume}: {where} has no checkpoint at that step. "
+            f"Its newest steps: {shown}"
         )
     return wanted
 

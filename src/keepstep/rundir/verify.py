@@ -41,7 +41,11 @@ def checkpoint_folders(storage: Storage, may_be_none: bool = False) -> list[str]
         return [""]
     if may_be_none or records.launch_numbers(storage):
         return []
-    raise NoCheckpointError(f"{storage.locate('')} is neither a keepstep run nor a checkpoint")
+    problem = f"{storage.locate('')} is neither a keepstep run nor a checkpoint"
+    if names := sorted(storage.list("")):
+        shown = ", ".join(names[:5]) + (", ..." if names[5:] else "")
+        raise NoCheckpointError(f"{problem}. It holds {shown}")
+    raise NoCheckpointError(f"{problem}. There is no such folder, or it is empty")
 
 
 def check_checkpoint(
