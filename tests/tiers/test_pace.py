@@ -16,6 +16,7 @@ from keepstep.history.timeline import Timings
 from keepstep.policy.formulas import optimal_period, upload_period
 from keepstep.storage import open_storage
 from tests.support.commands import keepstep
+from tests.support.internals.storage import before_waiting_for_the_mirror
 from tests.support.runs import Crash, VirtualTime, advance, count_to, counter, steps_in
 
 HOUR = 3600.0
@@ -124,6 +125,17 @@ def test_a_checkpoint_that_came_early_waits_for_its_successor(tmp_path):
             if step in (0, 1, 3):
                 run.save()
     assert steps_in(mirror) == [1, 4, 6]
+
+
+def test_the_wait_for_the_last_upload_counts_as_saving(tmp_path):
+    virtual, state = VirtualTime(), counter()
+    run = virtual.run(tmp_path / "run", state, mirror=tmp_path / "mirror", every=None)
+    with before_waiting_for_the_mirror(lambda: setattr(virtual, "now", 100.0)), run:
+        for _ in run.steps(6):
+            advance(state)
+            virtual.now += 10
+    (report,) = keepstep("report", tmp_path / "mirror", "--json").json["runs"]
+    assert (report["saving_seconds"], report["goodput"]) == pytest.approx((40, 0.6))
 
 
 def test_only_a_failure_that_loses_the_directory_counts_as_a_loss(tmp_path):

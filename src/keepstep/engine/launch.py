@@ -485,7 +485,8 @@ class Launch:
 
     def _flush(self, stopping: bool) -> None:
         if self._run is not None:
-            self._run.flush(lambda: stopping or self.signalled)
+            with self._saver.blocked.running():
+                self._run.flush(lambda: stopping or self.signalled)
 
     def _release(self) -> None:
         if self._run is not None:

@@ -72,7 +72,8 @@ class Saver:
         self._scheduler = scheduler
         self._now = clock.now
         self._entered = entered
-        self._blocked = Stopwatch(clock.now)
+        self.blocked = Stopwatch(clock.now)
+        """Runs while training waits for a save."""
         self._encode = partial(coordinator.select, frontend.encode)
         self._max_failed_saves = settings.max_failed_saves
         self._blocking = settings.blocking
@@ -93,7 +94,7 @@ class Saver:
 
     def seconds(self) -> float:
         """Return all the time that training has lost to saving. Any thread may call this."""
-        return self._blocked.seconds() + self._scheduler.slowed
+        return self.blocked.seconds() + self._scheduler.slowed
 
     def prepare(self) -> None:
         """Allocate the staging buffers, and fault their pages in on the writer's thread.
@@ -102,7 +103,7 @@ class Saver:
         """
         if not self._has_buffers:
             self._has_buffers, began = True, self._now()
-            with self._blocked.running():
+            with self.blocked.running():
                 self._check_room(encoded := self._encode())
                 self.size = self._staging.prepare(encoded)
                 self.writer.prepare(self._prefault, self.size)
@@ -117,7 +118,7 @@ class Saver:
 
         The ``last`` save of a launch is tried however many have failed before it.
         """
-        with self._blocked.running():
+        with self.blocked.running():
             self._save(summary, last)
 
     def rescore(self, metrics: Mapping[str, float]) -> None:
@@ -183,7 +184,7 @@ class Saver:
                 self.writer.prepare(self._staging.buffers.prefault, self.size)
 
     def _await_writer(self, may_raise: bool = False) -> None:
-        with self._blocked.running():
+        with self.blocked.running():
             self.writer.join()
         self._collect(may_raise)
 

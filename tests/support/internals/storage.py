@@ -116,3 +116,7 @@ def before_each_fetch(action):
 
 def before_each_mirror_manifest_is_read(action):
     return before(index, index.read_manifest, lambda *args: action())
+
+
+def before_waiting_for_the_mirror(action):
+    return before(Uploader, Uploader.drain, lambda *_: action())
