@@ -31,7 +31,7 @@ def save_in_turn(state, ways, options, change):
             name: stack.enter_context(Run(options.folder / name, state, every=None, **settings))
             for name, settings in ways.items()
         }
-        for round_ in range(run.step, WARM_UP + options.rounds):
+        for round_ in range(WARM_UP + options.rounds):
             if round_ == WARM_UP:
                 times.forget()
                 sizes.forget()
