@@ -156,7 +156,7 @@ def test_resume_is_judged_by_both_tiers(tmp_path, disk, mirror):
     mirror_each(tmp_path / "other", mirror, 2)
     with pytest.raises(KeepstepError, match=f"{mirror} holds checkpoints"):
         count_to(disk, 1, mirror=mirror, resume="never")
-    with pytest.raises(FileNotFoundError, match=f"resume=7.*{mirror} has: 2"):
+    with pytest.raises(FileNotFoundError, match=f"from step 7.*{mirror} has: 2"):
         count_to(disk, 1, mirror=mirror, resume=7)
     with pytest.raises(ValueError, match="another place"):
         count_to(mirror, 1, mirror=mirror + "/")
