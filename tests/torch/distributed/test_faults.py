@@ -1,6 +1,7 @@
 """A rank that dies, hangs or fails leaves no checkpoint of its step, and no other rank waiting."""
 
 import errno
+import math
 import os
 import signal
 import threading
@@ -23,7 +24,7 @@ from tests.support.jobs import launch, results, told
 from tests.support.runs import contents, flip, steps_in
 
 
-def count(rank, steps, at_step=lambda rank, run: None, rows=6, **settings):
+def count(rank, steps, at_step=lambda rank, run: None, rows=6, meets_until=math.inf, **settings):
     """Every element of the state, on every rank, is the number of steps taken."""
     mesh = init_device_mesh("cpu", (rank.size,))
     table = distribute_tensor(torch.zeros(rows, 2), mesh, [Shard(0)])
@@ -32,7 +33,8 @@ def count(rank, steps, at_step=lambda rank, run: None, rows=6, **settings):
         assert {*table.to_local().flatten().tolist(), *own.tolist()} == {run.step}
         assert list(run.vars) == [f"after {run.step}"] * bool(run.step)
         for step in run.steps(steps):
-            distributed.barrier()
+            if step < meets_until:
+                distributed.barrier()
             table += 1
             own += 1
             run.vars = {f"after {step + 1}": True}
@@ -51,7 +53,8 @@ def fail_in(rank, who, method, name, how, steps=5, **settings):
         return real(storage, file, *arguments, **options)
 
     with folder_calls(**{method: faulty}):
-        return count(rank, steps, **settings)
+        # A rank in the script's own barrier would wait for a frozen one, whatever keepstep does.
+        return count(rank, steps, meets_until=3 if how is freeze else math.inf, **settings)
 
 
 def die(times):
